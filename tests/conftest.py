@@ -2,9 +2,20 @@ import os
 from pathlib import Path
 
 import pytest
+from hypothesis import HealthCheck, settings
 
 # Tests neither read nor fill the user's cache of fitted attackers.
 os.environ["SPLITWARD_CACHE"] = ""
+
+# Property tests are seeded and quick. A larger count makes a fuzzing run of the same tests.
+settings.register_profile(
+    "splitward",
+    max_examples=int(os.environ.get("SPLITWARD_FUZZ_EXAMPLES", "40")),
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
+)
+settings.load_profile("splitward")
 
 
 @pytest.fixture(scope="session")
