@@ -18,8 +18,9 @@ from splitward.auditing.bench import Bench
 from splitward.auditing.choosing import Design
 from splitward.auditing.measuring import measure
 from splitward.auditing.running import Place, Sent, fine_tune
-from splitward.auditing.trials import drawn_truth, local_only_loss
+from splitward.auditing.trials import drawn_truth
 from splitward.auditing.windows import groups_of, windows_of
+from splitward.auditing.worth import untuned_loss
 from splitward.protections.stack import parse_protections
 from splitward.report.format import AttackResult
 from splitward.server.limits import UNLIMITED
@@ -122,7 +123,6 @@ class Case:
         path = self.folder / f"{spec.replace(':', '_')}-{sample}.json"
         return AttackResult.model_validate_json(kept(path, attack))
 
-    def local_only(self):
-        path = self.folder.parent / "local-only.json"
-        cut = self.design.cut
-        return json.loads(kept(path, lambda: json.dumps(local_only_loss(self.bench, cut, quiet))))
+    def untuned(self):
+        held_out = [item.example for item in self.bench.draw.held_out]
+        return untuned_loss(self.bench, self.design.cut, held_out)

@@ -109,7 +109,7 @@ def matrix(arguments):
         worst = max(leak(result, EVERY_WINDOW) or 0 for result in results if result)
         cells = (cell([result], ("last", "generation")) if result else "-" for result in results)
         row(f"`{spec}`", f"{loss:.2f}", *cells, spread([worst]))
-    row("no server", spread([Case(arguments, bench).local_only()]), *["-"] * (len(attacks) + 1))
+    row("untuned", spread([Case(arguments, bench).untuned()]), *["-"] * (len(attacks) + 1))
 
 
 def learned(arguments):

@@ -48,7 +48,7 @@ def test_the_command_audits_through_a_real_server(write, rows, tiny_folder, tmp_
     (trial,) = json.loads((out / "report.json").read_text())["trials"]
     assert (trial["cut"], trial["protect"], trial["verdict"]) == ([1, 1], "none", "leaks")
     assert trial["task"]["loss"] == trial["task"]["loss_unprotected"] > 0
-    assert trial["task"]["loss_local_only"] > 0
+    assert trial["task"]["loss_local_only"] == trial["task"]["loss"]
     attacks = {attack["name"]: attack for attack in trial["attacks"]}
     assert attacks["decode"]["token_accuracy"] > 0.95 > 0.5 > attacks["decode"]["blind_rouge_l"]
     windows = [window["window"] for window in attacks["decode"]["windows"]]
@@ -160,7 +160,7 @@ def test_an_existing_folder_loses_nothing_of_the_users(run, write, rows, tmp_pat
     "bad", [{"protect": ["noise:sgima=1"]}, {"attacks": ["x"]}, {"cuts": [Cut(head=2, tail=2)]}]
 )
 def test_bad_choices_are_refused_before_any_work(run, write, rows, tmp_path, monkeypatch, bad):
-    monkeypatch.setattr(auditing, "local_only_loss", crash)
+    monkeypatch.setattr(auditing, "runner_for", crash)
     with pytest.raises(InputError):
         run(write(rows), **bad)
     assert not (tmp_path / "out").exists()

@@ -52,10 +52,9 @@ def search(in_process, monkeypatch, write, rows, tiny_folder, tmp_path):
         monkeypatch.setattr(attack, "by_default", lambda protections: True)
     monkeypatch.setattr(planning, "SCREENING_STEPS", 3)
 
-    def search(alone, **options):
-        """`alone` is the loss of training with no server."""
-        for module in ("searching", "planning"):
-            monkeypatch.setattr(f"splitward.auditing.{module}.local_only_loss", lambda *_: alone)
+    def search(untuned, **options):
+        """`untuned` is the loss to beat."""
+        monkeypatch.setattr(trials, "untuned_loss", lambda *_: untuned)
         planned = planning.plan(
             write(rows),
             tmp_path / "plan",
@@ -80,7 +79,7 @@ def test_the_weakest_pair_that_holds_is_confirmed_on_fresh_records(search, tmp_p
         return fine_tune(session, draw, options, stage)
 
     monkeypatch.setattr(trials, "fine_tune", noting)
-    planned, text = search(alone=99.0)
+    planned, text = search(untuned=99.0)
     plan = Plan.load(tmp_path / "plan/plan.json")
     assert (plan.protect, plan.verdict) == (
         "drown:strength=1+drown-gradient:strength=1",
@@ -90,13 +89,13 @@ def test_the_weakest_pair_that_holds_is_confirmed_on_fresh_records(search, tmp_p
     assert sent[False] and sent[True] and not sent[False] & sent[True]
     assert text.strip().startswith("PLAN") and 0 < planned.estimate.compute_share < 1
 
-    planned, text = search(alone=0.1)
+    planned, text = search(untuned=0.1)
     assert planned.plan is None and not (tmp_path / "plan/plan.json").exists()
-    assert "no better than no server" in text and "What would do" in text
+    assert "no better than the untuned model" in text and "What would do" in text
 
 
 def test_a_search_out_of_time_names_what_it_left(search):
-    planned, text = search(alone=99.0, minutes=1e-6)
+    planned, text = search(untuned=99.0, minutes=1e-6)
     assert [trial.protect for trial in planned.search.trials] == ["none"]
     assert planned.plan is None and "lack of time" in text and "drown-gradient" in text
 
@@ -105,7 +104,7 @@ def test_another_file_called_plan_json_is_kept(search, tmp_path):
     (tmp_path / "plan").mkdir()
     (tmp_path / "plan/plan.json").write_text("mine")
     with pytest.raises(InputError):
-        search(alone=99.0)
+        search(untuned=99.0)
     assert (tmp_path / "plan/plan.json").read_text() == "mine"
 
 

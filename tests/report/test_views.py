@@ -16,7 +16,7 @@ HOSTILE = "<script>alert(1)</script>[bold]$x$"
 
 
 def leaking(protect="none", loss=2.0):
-    task = Task(loss=loss, loss_unprotected=2.0, loss_local_only=3.0)
+    task = Task(loss=loss, loss_unprotected=2.0, loss_untuned=3.0, loss_local_only=2.0)
     return trial(protect, attack("decode", 1), attack("labels", 0.9, channel="backward"), task=task)
 
 
@@ -67,10 +67,10 @@ def test_the_summary_leads_with_the_verdict():
     assert printed(report(leaking(), holding())).startswith("RESISTED: With noise:sigma=9")
 
 
-def test_a_protection_no_better_than_no_server_is_called_pointless():
+def test_a_protection_no_better_than_the_untuned_model_is_called_pointless():
     audit = report(leaking(), holding(loss=3.1))
     for text in (printed(audit), Page(report_page(audit)).text):
-        assert "the server is pointless" in text and "Train locally instead" in text
+        assert "this training is pointless" in text and "Train locally instead" in text
 
 
 def test_a_failed_attack_is_shown_as_failed():

@@ -19,7 +19,7 @@ def print_plan(planned: Planned, console: Console, folder: Path) -> None:
         answer = f"PLAN: {plan.protect} at cut {plan.cut} ({plan.verdict})."
         console.print(Text(answer, STYLES[plan.verdict]))
     else:
-        answer = "NO PLAN: nothing was shown both to keep within the budget and to beat no server."
+        answer = "NO PLAN: nothing was shown to keep within the budget and beat the untuned model."
         console.print(Text(answer, STYLES["leaks"]))
     console.print(f"\nScreened on {planned.search.setup.sample} records:")
     console.print(trial_table(planned.search))
@@ -41,7 +41,7 @@ def _notes(planned: Planned, folder: Path) -> Iterator[str]:
         yield from (f"{reason.why} {reason.remedy or ''}".strip() for reason in trial.reasons)
         yield from filter(None, [wording.cost(trial)])
     if planned.pointless:
-        yield f"Dropped as no better than no server: {'; '.join(planned.pointless)}."
+        yield f"Dropped as no better than the untuned model: {'; '.join(planned.pointless)}."
     if planned.untried:
         yield f"Left for lack of time (raise --minutes): {'; '.join(planned.untried)}."
     yield (

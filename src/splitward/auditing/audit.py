@@ -12,7 +12,6 @@ from splitward.auditing.folder import Finished, Folder
 from splitward.auditing.options import AuditOptions
 from splitward.auditing.progress import Progress, silent
 from splitward.auditing.runners import runner_for
-from splitward.auditing.trials import local_only_loss
 from splitward.auditing.verdicts import judge
 from splitward.data.records import Columns
 from splitward.plan import Fingerprint
@@ -58,8 +57,6 @@ def conduct(bench: Bench, designs: Sequence[Design], out: Path, progress: Progre
     names = [design.name(number) for number, design in enumerate(designs, 1)]
     folder = Folder(out)
     with runner_for(bench, progress) as runner, folder.claimed(_key(bench, designs), names):
-        cuts = dict.fromkeys(design.cut for design in designs)
-        alone = {cut: local_only_loss(bench, cut, progress) for cut in cuts}
         results = {name: kept for name in names if (kept := folder.finished(name))}
         named = list(zip(names, designs, strict=True))
         jobs = [(each, folder.new_transcript(name)) for name, each in named if name not in results]
@@ -67,8 +64,6 @@ def conduct(bench: Bench, designs: Sequence[Design], out: Path, progress: Progre
             results[transcript.name] = finished
             if not finished.trial.error:
                 folder.keep(transcript.name, finished)
-        for name, design in named:
-            results[name].trial.task.loss_local_only = alone[design.cut]
         ordered = [results[name] for name in names]
         return publish(bench, bench.data_summary(), ordered, folder, started)
 
@@ -95,8 +90,7 @@ def judged(trials: Sequence[Trial], options: AuditOptions) -> list[Trial]:
     for trial in trials:
         control = next(t for t in trials if (t.cut, t.protect) == (trial.cut, UNPROTECTED))
         if not trial.recorded:
-            trial.task.loss_unprotected = control.task.loss
-            trial.task.answer_rouge_l_unprotected = control.task.answer_rouge_l
+            trial.task.compare_with(control.task)
         results.append(judge(trial, control, options.budget, options.guard))
     return results
 

@@ -1,14 +1,11 @@
 """What a trial's protections are, apart from what any attack achieves against them."""
 
 from dataclasses import asdict
-from itertools import compress
 
-from splitward.auditing.drawing import Draw
-from splitward.auditing.identifiers import find_identifiers, recovered
 from splitward.methods import Channel
 from splitward.protections.base import Protection
 from splitward.protections.stack import Stack
-from splitward.report.format import Bound, Mechanism, Missed
+from splitward.report.format import Bound, Mechanism
 
 
 def mechanisms_of(stack: Stack, repeats: int) -> list[Mechanism]:
@@ -29,17 +26,3 @@ def mechanisms_of(stack: Stack, repeats: int) -> list[Mechanism]:
         )
         for layer in stack
     ]
-
-
-def missed_by(stack: Stack, draw: Draw) -> Missed | None:
-    """The identifiers that a protection which rewrites text left as they were."""
-    if not stack.overrides("rewrite"):
-        return None
-    found: set[str] = set()
-    unchanged: set[str] = set()
-    for item in (*draw.train, *draw.held_out):
-        for text in item.record.texts:
-            here = sorted(find_identifiers(text))
-            found.update(here)
-            unchanged.update(compress(here, recovered(here, stack.rewrite(text))))
-    return Missed(identifiers=len(found), unchanged=len(unchanged))

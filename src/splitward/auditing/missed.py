@@ -3,11 +3,15 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import compress
 
+from splitward.auditing.drawing import Draw
 from splitward.auditing.identifiers import find_identifiers, recovered
 from splitward.data.records import Record
 from splitward.identifiers.detection import Detector
 from splitward.identifiers.kinds import Kind
+from splitward.protections.stack import Stack
+from splitward.report.format import Missed
 
 
 @dataclass
@@ -36,3 +40,17 @@ def coverage(records: Iterable[Record], detector: Detector) -> Coverage:
         result.records += 1
         result.records_with_misses += any(left)
     return result
+
+
+def missed_by(stack: Stack, draw: Draw) -> Missed | None:
+    """The identifiers that a protection which rewrites text left as they were."""
+    if not stack.overrides("rewrite"):
+        return None
+    found: set[str] = set()
+    unchanged: set[str] = set()
+    for item in (*draw.train, *draw.held_out):
+        for text in item.record.texts:
+            here = sorted(find_identifiers(text))
+            found.update(here)
+            unchanged.update(compress(here, recovered(here, stack.rewrite(text))))
+    return Missed(identifiers=len(found), unchanged=len(unchanged))

@@ -14,7 +14,6 @@ from splitward.auditing.options import AuditOptions, PlanOptions, SharedOptions
 from splitward.auditing.progress import Progress, silent
 from splitward.auditing.runners import runner_for
 from splitward.auditing.searching import Screened, Search, registered_ladders
-from splitward.auditing.trials import local_only_loss
 from splitward.data.records import Columns
 from splitward.errors import InputError
 from splitward.offload.costs import MaskedCosts
@@ -33,11 +32,11 @@ SEARCH_SHARE = 0.5
 @dataclass(frozen=True)
 class Planned:
     plan: Plan | None
-    """None if nothing both kept within the budget and beat training with no server."""
+    """None if nothing both kept within the budget and beat the untuned model."""
     search: Report
     confirmation: Report | None
     pointless: list[str]
-    """Trials that held on what they cover, but whose model was no better than with no server."""
+    """Trials that held on what they cover, but whose model was no better than the untuned one."""
     untried: list[str]
     estimate: Estimate
     """For the plan or, with none, for an unprotected split at the first cut."""
@@ -82,7 +81,7 @@ def plan(
         with runner_for(bench, progress) as runner:
             summary = bench.data_summary()
             with folder.claimed("search", []):
-                search = Search(bench, runner, folder, started + SEARCH_SHARE * allowed, progress)
+                search = Search(bench, runner, folder, started + SEARCH_SHARE * allowed)
                 for cut in cuts:
                     search.explore(cut, ladders)
                 report = publish(
@@ -134,15 +133,11 @@ def _audit(
     design = Design(cut, specs, default_attacks(specs, thorough=True), stop_at_leak=True)
     names = [Design(cut, (), ()).name(1), design.name(2)]
     with runner_for(bench, progress) as runner, folder.claimed("confirmation", names):
-        alone = local_only_loss(bench, cut, progress)
         ((_, tried),) = runner.run([(design, folder.new_transcript(names[1]))])
         counted = {each.name for each in tried.trial.attacks if not each.spot_check}
         attacks = [attack for attack in design.attacks if str(attack) in counted]
         ((_, control),) = runner.run([(Design(cut, (), attacks), folder.new_transcript(names[0]))])
-        results = [control, tried]
-        for finished in results:
-            finished.trial.task.loss_local_only = alone
-        return publish(bench, bench.data_summary(), results, folder, started)
+        return publish(bench, bench.data_summary(), [control, tried], folder, started)
 
 
 def _confirm(
@@ -154,7 +149,7 @@ def _confirm(
     planned = replace(planned, confirmation=report)
     if trial.verdict not in ("resisted", "proven"):
         return planned
-    if trial.task.server_helps is False:
+    if trial.task.beats_untuned is False:
         return replace(planned, pointless=[*planned.pointless, title(trial)])
     confirmed = Plan(
         model=bench.settings.model,

@@ -38,7 +38,7 @@ class Runner(Protocol):
 def runner_for(bench: Bench, progress: Progress) -> Iterator[Runner]:
     address = bench.options.ray
     if address is None:
-        # The server starts up while the file is read and the local-only control trains.
+        # The server starts up while the file is read.
         bench.server()
         yield _Here(bench, progress)
         return

@@ -37,6 +37,8 @@ class Sent:
 class Run:
     loss: float = 0.0
     answer_rouge_l: float | None = None
+    held_out: Sequence[Example] = ()
+    """What the loss was measured on: the records after any rewriting."""
     sent: dict[Place, list[Sent]] = field(default_factory=lambda: defaultdict(list))
 
 
@@ -62,7 +64,8 @@ def fine_tune(session: Session, draw: Draw, options: AuditOptions, stage: Stage)
     if trainer is not session:
         session.load(trainer.state())
     stage("evaluating", 0, 1)
-    run.loss = session.evaluate([example for example, _ in held_out])
+    run.held_out = [example for example, _ in held_out]
+    run.loss = session.evaluate(run.held_out)
     if (options.answers or options.new_tokens) and not session.checkpoint.is_encoder:
         stage("generating", 0, 1)
         _generate(session, held_out, options, run)

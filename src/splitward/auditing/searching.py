@@ -10,14 +10,13 @@ from statistics import median
 from splitward.auditing.bench import Bench
 from splitward.auditing.choosing import Design, default_attacks
 from splitward.auditing.folder import Finished, Folder
-from splitward.auditing.progress import Progress
 from splitward.auditing.runners import Job, Runner
-from splitward.auditing.trials import local_only_loss
 from splitward.auditing.verdicts import guarded
 from splitward.methods import Channel
 from splitward.plan import Guards
 from splitward.protections.base import Protection
 from splitward.protections.stack import REGISTRY, ProtectionSpecs, parse_protections
+from splitward.report.format import Task
 from splitward.settings import Cut
 
 Ladder = Sequence[ProtectionSpecs]
@@ -41,7 +40,7 @@ class Screened:
 
     @property
     def useful(self) -> bool:
-        return self.finished.trial.task.server_helps is not False
+        return self.finished.trial.task.beats_untuned is not False
 
 
 def registered_ladders(guards: Guards) -> list[Ladder]:
@@ -63,12 +62,10 @@ def _covers(specs: ProtectionSpecs) -> frozenset[Channel]:
 class Search:
     """Starts no trial that it does not expect to end by `deadline`, on time.monotonic's clock."""
 
-    def __init__(
-        self, bench: Bench, runner: Runner, folder: Folder, deadline: float, progress: Progress
-    ) -> None:
+    def __init__(self, bench: Bench, runner: Runner, folder: Folder, deadline: float) -> None:
         self._bench, self._runner, self._folder = bench, runner, folder
-        self._deadline, self._progress = deadline, progress
-        self._alone: dict[Cut, float | None] = {}
+        self._deadline = deadline
+        self._unprotected: dict[Cut, Task] = {}
         self.screened: list[Screened] = []
         self.untried: list[Design] = []
 
@@ -116,14 +113,14 @@ class Search:
                 if seconds and time.monotonic() + median(seconds) > self._deadline:
                     self.untried.append(design)
                     continue
-                if cut not in self._alone:
-                    self._alone[cut] = local_only_loss(self._bench, cut, self._progress)
                 yield design, self._folder.new_transcript(str(number))
 
         for (design, transcript), finished in self._runner.run(jobs()):
             shutil.rmtree(transcript, ignore_errors=True)
             finished.trial.transcript = None
-            finished.trial.task.loss_local_only = self._alone[cut]
+            # At each cut, the unprotected trial is screened first.
+            task = finished.trial.task
+            task.compare_with(self._unprotected.setdefault(cut, task))
             found[int(transcript.name)] = Screened(design, finished, self._holds(design, finished))
         self.screened += [found[number] for number in sorted(found)]
         return [found.get(number) for number in range(len(designs))]

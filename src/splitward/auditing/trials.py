@@ -1,10 +1,9 @@
 """One trial: a recorded fine-tune through the real server, then the attacks on its transcript."""
 
-import math
 import time
 import traceback
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -17,14 +16,16 @@ from splitward.auditing.choosing import Design
 from splitward.auditing.drawing import Draw
 from splitward.auditing.folder import Finished
 from splitward.auditing.measuring import Truth, measure
-from splitward.auditing.mechanisms import mechanisms_of, missed_by
+from splitward.auditing.mechanisms import mechanisms_of
 from splitward.auditing.metadata import inferences
+from splitward.auditing.missed import missed_by
 from splitward.auditing.progress import Progress
 from splitward.auditing.running import GENERATION, Stage, answer, continued, fine_tune, opening
 from splitward.auditing.scores import Generated, Scorer, identifiers_of
 from splitward.auditing.traffic import traffic_of
 from splitward.auditing.verdicts import guarded
 from splitward.auditing.windows import Windows, groups_of, windows_of
+from splitward.auditing.worth import home_loss, untuned_loss
 from splitward.data.example import Part
 from splitward.errors import InputError, SplitwardError
 from splitward.files import private_dir
@@ -32,7 +33,6 @@ from splitward.methods import Channel
 from splitward.protections.stack import servers_for, topology_of
 from splitward.report.format import AttackResult, Membership, Task
 from splitward.report.wording import title
-from splitward.settings import Cut
 from splitward.training.session import manifest_for
 from splitward.wire.connection import Connection
 from splitward.wire.transcript import Recorder, Transcript
@@ -61,22 +61,6 @@ def run_trial(bench: Bench, design: Design, transcript: Path, progress: Progress
 def transcript_path(staged: Path) -> str | None:
     """Where in the audit's folder a transcript will lie."""
     return f"transcripts/{staged.name}" if staged.exists() else None
-
-
-def local_only_loss(bench: Bench, cut: Cut, progress: Progress) -> float | None:
-    """The same training with no trunk, which sends nothing. None if it diverges.
-
-    Head and tail must first learn to meet, so at the run's own rate a short control would flatter
-    the server. It gets the better of that rate and ten times it.
-    """
-    stage = partial(progress, f"no server, cut {cut}")
-    options = bench.options.model_copy(update={"new_tokens": 0, "answers": False})
-    losses = []
-    for lr in (bench.settings.lr, 10 * bench.settings.lr):
-        with suppress(SplitwardError):
-            losses.append(fine_tune(bench.session(cut, (), lr=lr), bench.draw, options, stage).loss)
-    stage("done", 1, 1)
-    return min(filter(math.isfinite, losses), default=None)
 
 
 def failure(error: Exception) -> str:
@@ -120,6 +104,12 @@ def _run(bench: Bench, design: Design, transcript: Path, stage: Stage) -> Finish
     trial.mechanisms, trial.missed = mechanisms, missed
     trial.metadata = inferences(transcripts[0], run.sent)
     trial.task = Task(loss=run.loss, answer_rouge_l=run.answer_rouge_l)
+    if missed or not design.protections:
+        # Stand-ins change the loss, so rewritten records need an untuned loss of their own.
+        stage("measuring the untuned model", 0, 1)
+        trial.task.loss_untuned = untuned_loss(bench, design.cut, run.held_out)
+    if not design.protections:
+        trial.task.loss_local_only = home_loss(bench, design.cut, run.loss, stage)
     if design.membership:
         stage("inferring membership", 0, 1)
         trial.membership = _membership(views[0][0], bench.draw)

@@ -84,19 +84,29 @@ class AttackResult(Section):
 
 
 class Task(Section):
-    """Held-out loss of this trial and of its two controls."""
+    """Held-out loss of this trial and of its controls."""
 
     loss: float | None = None
     loss_unprotected: float | None = None
+    loss_untuned: float | None = None
+    """Of the public model, on the same records."""
     loss_local_only: float | None = None
+    """Of the whole model trained at home. With no `loss_untuned`, of head and tail alone."""
     answer_rouge_l: float | None = None
     answer_rouge_l_unprotected: float | None = None
 
     @property
-    def server_helps(self) -> bool | None:
-        if self.loss is None or self.loss_local_only is None:
+    def beats_untuned(self) -> bool | None:
+        if self.loss is None or self.loss_untuned is None:
             return None
-        return self.loss < self.loss_local_only
+        return self.loss < self.loss_untuned
+
+    def compare_with(self, unprotected: "Task") -> None:
+        """Take the controls from the unprotected trial at the same cut."""
+        self.loss_unprotected, self.loss_local_only = unprotected.loss, unprotected.loss_local_only
+        self.answer_rouge_l_unprotected = unprotected.answer_rouge_l
+        if self.loss_untuned is None:
+            self.loss_untuned = unprotected.loss_untuned
 
 
 class Traffic(Section):

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from splitward.report.findings import worst
-from splitward.report.format import Report, Verdict
+from splitward.report.format import UNPROTECTED, Report, Verdict
 
 COLOURS: dict[Verdict, str] = {
     "leaks": "#b3261e",
@@ -31,12 +31,13 @@ def leak_against_loss(report: Report) -> str | None:
         figure = Figure(figsize=(8, 3.4), layout="constrained")
         axes = figure.subplots()
         axes.axhspan(-0.08, report.budget, color="#1b6e3c", alpha=0.1, lw=0, label="within budget")
-        alone = {trial.cut: trial.task.loss_local_only for _, trial, _, _ in points}
-        for (head, tail), loss in alone.items():
-            if loss is not None:
-                axes.axvline(loss, color="#666", ls="--", lw=1)
-                text = f"no server, cut {head},{tail}"
-                axes.text(loss, 0.5, text, rotation=90, ha="right", va="center", color="#555")
+        tasks = (trial.task for _, trial, _, _ in points if trial.protect == UNPROTECTED)
+        if task := next((task for task in tasks if task.loss_untuned is not None), None):
+            controls = {"untuned": task.loss_untuned, "at home, no server": task.loss_local_only}
+            for (text, loss), style in zip(controls.items(), ("--", ":"), strict=True):
+                if loss is not None:
+                    axes.axvline(loss, color="#666", ls=style, lw=1)
+                    axes.text(loss, 0.5, text, rotation=90, ha="right", va="center", color="#555")
         for number, trial, loss, leak in points:
             colour = COLOURS[trial.verdict]
             axes.plot([loss, loss], [leak.low, leak.high], color=colour, lw=1.5)

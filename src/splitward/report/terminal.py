@@ -26,6 +26,8 @@ def print_summary(report: Report, console: Console, folder: Path) -> None:
     console.print()
     console.print(Text(f"{verdict.upper()}: {sentence}", STYLES[verdict]))
     console.print(trial_table(report))
+    if worth := wording.worth(report):
+        console.print(Text(worth))
     for trial in report.trials:
         if notes := _notes(trial):
             console.print(Text(f"{wording.title(trial)}:", "bold"))
@@ -64,7 +66,7 @@ def trial_table(report: Report) -> Table:
 
 
 def _notes(trial: Trial) -> list[str]:
-    """What the table cannot show: doubts, assumptions, failures and a pointless server."""
+    """What the table cannot show: doubts, assumptions, failures and pointless training."""
     notes = wording.gaps(trial)
     if trial.verdict == "proven":
         notes.append(wording.outcome(trial))
@@ -73,6 +75,6 @@ def _notes(trial: Trial) -> list[str]:
     else:
         failed = [attack for attack in trial.attacks if attack.status == "failed"]
         notes += [f"The {attack.name} attack failed: {attack.reason}" for attack in failed]
-    if trial.task.server_helps is False and (cost := wording.cost(trial)):
+    if trial.task.beats_untuned is False and (cost := wording.cost(trial)):
         notes.append(cost)
     return notes

@@ -157,7 +157,7 @@ def bound(found: Bound) -> str:
 
 
 def cost(trial: Trial) -> str | None:
-    """What the protection did to the model, and whether the server was worth having."""
+    """What the protection did to the model, and whether it was worth training."""
     task = trial.task
     if task.loss is None:
         return None
@@ -166,12 +166,23 @@ def cost(trial: Trial) -> str | None:
         sentence += f", {task.loss / task.loss_unprotected - 1:+.0%} against no protection"
     if task.answer_rouge_l is not None:
         sentence = f"Generated answers score a ROUGE-L of {task.answer_rouge_l:.2f}. {sentence}"
-    if task.server_helps is None:
+    if task.beats_untuned is None:
         return sentence + "."
-    alone = f"training with no server at all ({task.loss_local_only:.2f})"
-    if task.server_helps:
-        return f"{sentence}. That beats {alone}, which gains more from a longer run."
-    return f"{sentence}: no better than {alone}, so the server is pointless here."
+    untuned = f"the untuned model ({loss(task.loss_untuned)})"
+    if task.beats_untuned:
+        return f"{sentence}. That beats {untuned}."
+    return f"{sentence}: no better than {untuned}, so this training is pointless."
+
+
+def worth(report: Report) -> str | None:
+    """The two losses that every trial's is to be set against."""
+    tasks = (trial.task for trial in report.trials if trial.protect == UNPROTECTED)
+    if not (task := next((task for task in tasks if task.loss_untuned is not None), None)):
+        return None
+    return (
+        f"The untuned model's loss is {loss(task.loss_untuned)}. Training the whole model at home, "
+        f"with no server, gives {loss(task.loss_local_only)}."
+    )
 
 
 def advice(report: Report) -> str:
@@ -181,10 +192,10 @@ def advice(report: Report) -> str:
             "Treat this server as able to read the data. Train locally, or use a server that you "
             "would trust with the text itself, or audit another protection."
         )
-    if best.task.server_helps is False:
+    if best.task.beats_untuned is False:
         return (
-            f"{title(best)} keeps within the budget, but the model is no better than one trained "
-            "with no server. Train locally instead."
+            f"{title(best)} keeps within the budget, but the model is no better than the untuned "
+            "one. Train locally instead."
         )
     caveat = (
         f"The assumption: {best.assumption}" if best.verdict == "proven" else MEANINGS["resisted"]
