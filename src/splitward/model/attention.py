@@ -4,7 +4,7 @@ Stock blocks call whichever attention function their configuration names. Ours h
 `Layout`, which knows which token may see which, so no padding or square mask is ever built.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Protocol
@@ -12,10 +12,13 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint as recomputed
 from transformers import AttentionInterface
 
 IMPLEMENTATION = "splitward"
 _LONGEST_UNFUSED = 768
+# Past this many keys, attention that needs a mask or its scores takes a few queries at a time.
+_LONGEST_WHOLE, _QUERIES_AT_ONCE = 1024, 256
 _NEVER = 2**62
 
 
@@ -43,10 +46,13 @@ class Rule:
         With no mask, the queries are the last q of the k tokens.
         """
         queries, keys = query.shape[2], key.shape[2]
+        long = keys > _LONGEST_WHOLE and queries > _QUERIES_AT_ONCE
+        if long and self.causal and mask is None and not self._is_plain(queries, keys):
+            return torch.cat(list(self._attend_in_chunks(query, key, value)), 2)
         # The CPU's fused bfloat16 backward pass is 2 to 4 times slower than plain products.
         slow = query.is_cpu and query.requires_grad and query.dtype == torch.bfloat16
         fused = self.softcap is None and not (slow and keys <= _LONGEST_UNFUSED)
-        if mask is None and not (fused and queries in (1, keys) and keys <= (self.window or keys)):
+        if mask is None and not (fused and self._is_plain(queries, keys)):
             mask = _bias(self.causal, self.window, queries, keys, query.dtype, query.device)
         if fused or mask is None:
             causal = self.causal and mask is None and queries > 1
@@ -61,6 +67,25 @@ class Rule:
             scores = torch.tanh(scores / self.softcap) * self.softcap
         scores = scores.where(mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
         return (scores.softmax(-1).view(*stacked, keys) @ value).view(*query.shape[:3], -1)
+
+    def _is_plain(self, queries: int, keys: int) -> bool:
+        """Whether the fused kernel can do it with no mask, and so in linear memory."""
+        return self.softcap is None and queries in (1, keys) and keys <= (self.window or keys)
+
+    def _attend_in_chunks(self, query: Tensor, key: Tensor, value: Tensor) -> Iterator[Tensor]:
+        first = key.shape[2] - query.shape[2]
+        for some in query.split(_QUERIES_AT_ONCE, 2):
+            stop = first + some.shape[2]
+            seen = slice(max(0, first + 1 - (self.window or stop)), stop)
+            inputs = some, key[:, :, seen], value[:, :, seen]
+            # Or the backward pass would keep the scores of every chunk.
+            keeps_scores = self.softcap is not None
+            yield (
+                recomputed(self.attend, *inputs, use_reentrant=False)
+                if keeps_scores
+                else self.attend(*inputs)
+            )
+            first = stop
 
 
 @lru_cache(maxsize=16)

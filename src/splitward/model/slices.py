@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint as recomputed
 from splitward.model.attention import Layout, Packed
 from splitward.model.checkpoint import Checkpoint
 from splitward.model.compute import Compute
+from splitward.model.logits import Logits, rows_at_once
 from splitward.model.skeleton import Skeleton
 
 
@@ -42,11 +43,21 @@ class _NoEmbedding(nn.Module):
 
 
 def _run_block(
-    forward: Callable[..., Tensor], *inputs: Any, recompute: bool = False, **options: Any
+    index: int,
+    forward: Callable[..., Tensor],
+    *inputs: Any,
+    recompute: bool = False,
+    leave_after: int | None = None,
+    passed_on: Tensor | None = None,
+    **options: Any,
 ) -> Tensor:
-    if not recompute:
-        return forward(*inputs, **options)
-    output: Tensor = recomputed(forward, *inputs, use_reentrant=False, **options)
+    if passed_on is not None:
+        return passed_on
+    if recompute:
+        forward = partial(recomputed, forward, use_reentrant=False)
+    output = forward(*inputs, **options)
+    if index == leave_after:
+        raise _Left(output)
     return output
 
 
@@ -66,8 +77,8 @@ class Slice(nn.Module):
         for index in set(range(checkpoint.blocks)) - set(blocks):
             stand_in = _Before() if index < blocks.start else _After()
             self.model.set_submodule(f"{self.blocks_path}.{index}", stand_in)
-        for block in map(self.block, blocks):
-            block.forward = partial(_run_block, block.forward)
+        for index in blocks:
+            self.block(index).forward = partial(_run_block, index, self.block(index).forward)
         if blocks.start > 0:
             for path in skeleton.input_paths:
                 self.model.set_submodule(path, _NoEmbedding())
@@ -124,9 +135,11 @@ class Slice(nn.Module):
 
         With `recompute`, only each block's input is kept, and the backward pass redoes the rest.
         """
-        inputs = self._inputs(states, layout) | {"recompute": recompute}
+        return self._run(states, layout, recompute=recompute)
+
+    def _run(self, states: Tensor, layout: Layout, **how: Any) -> Tensor:
         try:
-            output = self.model.base_model(**inputs).last_hidden_state
+            output = self.model.base_model(**self._inputs(states, layout), **how).last_hidden_state
         except _Left as left:
             output = left.args[0]
         result: Tensor = output.squeeze(0)
@@ -136,6 +149,25 @@ class Slice(nn.Module):
         """A tail's [kept, vocabulary] logits, at the positions `keep` only."""
         output = self.model(**self._inputs(states, layout), logits_to_keep=keep)
         logits: Tensor = output.logits.squeeze(0)
+        return logits
+
+    def chunked_logits(self, states: Tensor, layout: Layout, keep: Tensor) -> Logits:
+        """As `logits`, for any number of positions."""
+        chunk = rows_at_once(self.checkpoint.config.vocab_size, self.checkpoint.width)
+        if len(keep) <= chunk:
+            return Logits(self.logits(states, layout, keep).float())
+        last = self._run(states, layout, leave_after=self.blocks[-1])
+        learns = any(
+            weight.requires_grad
+            for name, weight in self.model.named_parameters()
+            if not name.startswith(f"{self.blocks_path}.")
+        )
+        return Logits(last[keep], self._output, chunk, learns)
+
+    def _output(self, last: Tensor) -> Tensor:
+        """The last block's [rows, width] output to logits, by all that follows it in the model."""
+        inputs = self._inputs(last.detach(), Packed([1] * len(last)))
+        logits: Tensor = self.model(**inputs, passed_on=last[None]).logits.squeeze(0)
         return logits
 
     def _inputs(self, states: Tensor, layout: Layout) -> dict[str, Any]:

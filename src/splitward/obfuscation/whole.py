@@ -6,7 +6,6 @@ from typing import Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
 from transformers.pytorch_utils import Conv1D
 
 from splitward.model.attention import Layout
@@ -81,5 +80,5 @@ def predict(
     if generating:
         last = torch.tensor(lengths, device=ids.device).cumsum(0) - 1
         return model.logits(model.embed(ids), layout, last)
-    logits = model.logits(model.embed(ids), layout, torch.arange(len(ids), device=ids.device))
-    return cross_entropy(logits.float(), ids.roll(-1), reduction="none")
+    everywhere = torch.arange(len(ids), device=ids.device)
+    return model.chunked_logits(model.embed(ids), layout, everywhere).losses(ids.roll(-1))

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from splitward.data.batches import micro_batches, pack
 from splitward.data.example import Example
@@ -51,8 +50,9 @@ class FlatModel:
         labels = max(1, sum(sum(example.trained) for example in examples))
         for group in micro_batches(examples, _TOKENS_AT_ONCE):
             batch = pack(group, model.compute.device)
-            logits = model.logits(model.embed(batch.ids), Packed(batch.lengths), batch.supervised)
-            yield cross_entropy(logits.float(), batch.labels, reduction="sum") / labels
+            states, layout = model.embed(batch.ids), Packed(batch.lengths)
+            logits = model.chunked_logits(states, layout, batch.supervised)
+            yield logits.losses(batch.labels).sum() / labels
 
 
 def _flat(tensors: Sequence[Tensor]) -> Tensor:

@@ -52,8 +52,8 @@ class ClassifyingEnds(Ends):
         self._optimisers.append(optimiser)
 
     def _losses(self, crossing: Crossing, received: Tensor) -> tuple[Tensor, Tensor]:
-        crossing.layout = Packed(crossing.lengths)
-        final = self.tail(self.protections.incoming(received, crossing), crossing.layout)
+        layout = Packed(crossing.lengths)
+        final = self.tail(self.incoming(crossing, received, layout), layout)
         logits = linear(final[crossing.batch.supervised].float(), self._classifier)
         classes = [self._classes[label] for label in labels_of(crossing.batch.examples)]
         wanted = torch.tensor(classes, device=logits.device)

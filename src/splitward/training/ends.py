@@ -79,9 +79,13 @@ class Ends:
         crossing.embeddings = self.head.embed(self.protections.tokens(ids, crossing))
         return self.protections.outgoing(self.head(crossing.embeddings, layout), crossing)
 
-    def logits(self, crossing: Crossing, received: Tensor, layout: Layout, keep: Tensor) -> Tensor:
+    def incoming(self, crossing: Crossing, received: Tensor, layout: Layout) -> Tensor:
+        """The [tokens, width] states that the tail reads next."""
         crossing.layout = layout
-        return self.tail.logits(self.protections.incoming(received, crossing), layout, keep)
+        return self.protections.incoming(received, crossing)
+
+    def logits(self, crossing: Crossing, received: Tensor, layout: Layout, keep: Tensor) -> Tensor:
+        return self.tail.logits(self.incoming(crossing, received, layout), layout, keep)
 
     def summed_loss(self, crossing: Crossing, received: Tensor) -> Tensor:
         """Over the labels of real records."""
