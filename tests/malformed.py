@@ -1,5 +1,7 @@
 """Ways for a frame to be wrong."""
 
+import json
+
 import torch
 from hypothesis import strategies as st
 
@@ -46,4 +48,35 @@ def mutations(frame):
             _JSON,
         ),
         *([spoiled_tensors(frame)] if frame.tensors else []),
+    )
+
+
+@st.composite
+def damaged(draw, data):
+    """`data` cut short, or with a stretch flipped, written over, dropped, doubled or inserted."""
+    # Hypothesis prefers small integers, and damage does not.
+    at = draw(st.randoms(use_true_random=True)).randrange(len(data))
+    before, after, length = data[:at], data[at:], draw(st.integers(1, 600))
+    new = draw(st.binary(min_size=1, max_size=8) | st.sampled_from([b"\xff" * 8, bytes(length)]))
+    changes = [
+        bytes([after[0] ^ 1 << length % 8]) + after[1:],
+        (new + after[len(new) :])[: len(after)],
+        b"",
+        after[length:],
+        after[:length] + after,
+        new + after,
+    ]
+    return before + changes[draw(st.integers(0, len(changes) - 1))]
+
+
+def hostile_json():
+    """Text for the place of a JSON value: deep, huge, ill-typed or full of escapes."""
+    size = st.sampled_from([20, 250, 5_000, 100_000])
+    return st.one_of(
+        size.map(lambda depth: "[" * depth + "]" * depth),
+        size.map(lambda depth: '{"a":' * depth + "1" + "}" * depth),
+        size.map(lambda digits: "9" * digits),
+        size.map(lambda digits: "1e" + "9" * digits),
+        st.sampled_from(['"\\ud800"', '{"\\u001b[2J": 1}', "NaN", "-Infinity", "-1", "2", "true"]),
+        _JSON.map(json.dumps),
     )

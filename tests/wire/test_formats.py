@@ -1,13 +1,10 @@
 import pytest
 import torch
-from rigs import record_run
-from tiny import random_examples
 
 from splitward import InputError, make_certificates
 from splitward.wire.frames import Frame
 from splitward.wire.states import pack_states, unpack_states
 from splitward.wire.tls import Identity
-from splitward.wire.transcript import Transcript
 
 
 def test_eight_bit_states_are_half_the_size_and_close_beside_an_outlier():
@@ -20,22 +17,6 @@ def test_eight_bit_states_are_half_the_size_and_close_beside_an_outlier():
     error = (unpack_states(Frame.decode(small), 40, 576) - states)[:, 32:]
     assert 0 < error.norm() < 0.01 * states[:, 32:].norm()
     assert len(small) < 0.54 * len(plain)
-
-
-def test_a_transcript_cut_short_by_a_kill_still_opens(tiny_checkpoint, tmp_path):
-    whole, _ = record_run(tiny_checkpoint, random_examples(4), tmp_path / "record", steps=2)
-    requests = [exchange.request.raw() for exchange in whole.exchanges]
-    last = whole.exchanges[-2].request
-    last.path.write_bytes(last.path.read_bytes()[: last.offset + 5])
-    assert [each.request.raw() for each in Transcript(whole.folder).exchanges] == requests[:-2]
-
-
-def test_a_later_transcript_format_is_refused(tiny_checkpoint, tmp_path):
-    transcript, _ = record_run(tiny_checkpoint, random_examples(4), tmp_path / "record", steps=1)
-    manifest = transcript.folder / "manifest.json"
-    manifest.write_text(manifest.read_text().replace('"format": 1', '"format": 2'))
-    with pytest.raises(InputError, match="format 1"):
-        Transcript(transcript.folder)
 
 
 def test_certs_adds_parties_and_never_overwrites_a_key(tmp_path):

@@ -5,12 +5,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import zip_longest
 
 from splitward.attestation.handshake import attest_server
 from splitward.attestation.policy import Policy
 from splitward.client.options import Remote
 from splitward.errors import InputError, LinkError
-from splitward.files import private_dir
 from splitward.model.skeleton import require_fit
 from splitward.protections.stack import ProtectionSpecs, parse_protections, servers_for
 from splitward.server.limits import UNLIMITED
@@ -19,7 +19,7 @@ from splitward.training.session import Session, manifest_for
 from splitward.wire.connection import Connection, Link
 from splitward.wire.dialing import GrpcLink
 from splitward.wire.tls import Identity
-from splitward.wire.transcript import Recorder
+from splitward.wire.transcript import Recorder, claim_folder
 
 log = logging.getLogger(__name__)
 
@@ -47,14 +47,15 @@ def connections(remote: Remote, session: Session) -> Iterator[list[Connection]]:
         require_fit(checkpoint, session.compute)
         dials = [partial(LocalLink, Service(checkpoint, session.compute, UNLIMITED))]
     manifest = manifest_for(checkpoint, session.cut, session.ends.protections.specs)
+    folders = [remote.record]
     if remote.record and len(dials) > 1:
+        names = [f"server-{number}" for number in range(1, len(dials) + 1)]
+        claim_folder(remote.record, names)
+        folders = [remote.record / name for name in names]
         log.warning("together, the two transcripts in %s are as private as the text", remote.record)
     with ExitStack() as stack:
         opened = []
-        for number, dial in enumerate(dials, 1):
-            folder = remote.record
-            if folder and len(dials) > 1:
-                folder = private_dir(folder) / f"server-{number}"
+        for dial, folder in zip_longest(dials, folders):
             recorder = stack.enter_context(Recorder(folder, manifest)) if folder else None
             opened.append(Connection(dial, recorder))
             stack.callback(opened[-1].hang_up)
