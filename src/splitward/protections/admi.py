@@ -21,6 +21,10 @@ def _normalised(states: Tensor) -> Tensor:
     return layer_norm(states, states.shape[1:])
 
 
+def _distance(own: Tensor, public: Tensor) -> Tensor:
+    return cross_entropy(public, own.softmax(1), reduction="none")
+
+
 class _Attention(nn.Module):
     """A causal transformer layer whose tokens attend to those of `memory`."""
 
@@ -105,8 +109,8 @@ class Admi(Protection):
 
     def penalty(self, prediction: Prediction, crossing: Crossing) -> Tensor:
         received = prediction.received
-        public = self._public.logits(received, crossing.lengths, crossing.batch.supervised)
-        closeness = 1 / cross_entropy(public, prediction.logits.softmax(1)).clamp_min(1e-3)
+        public = self._public.chunked_logits(received, crossing.lengths, crossing.batch.supervised)
+        closeness = 1 / prediction.chunked.by_row(_distance, public).mean().clamp_min(1e-3)
         own, task = (
             torch.autograd.grad(loss, received, retain_graph=True)[0].float().norm()
             for loss in (closeness, prediction.loss)

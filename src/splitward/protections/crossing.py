@@ -1,12 +1,14 @@
 """What the hooks of a protection are shown."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from torch import Tensor
 
 from splitward.data.batches import Batch
 from splitward.model.adapters import Weights
 from splitward.model.attention import Layout
+from splitward.model.logits import Logits
 from splitward.model.slices import Slice
 from splitward.wire.messages import Mode
 
@@ -48,16 +50,21 @@ class Crossing:
         return self.carried[-1][1]
 
 
-@dataclass(frozen=True)
 class Prediction:
     """The tail's work on one micro-batch in training."""
 
-    received: Tensor
-    """[tokens, width], as the server returned it."""
-    logits: Tensor
-    """[labels, vocabulary]"""
-    loss: Tensor
-    """The mean over its labels."""
+    def __init__(self, received: Tensor, logits: Logits | Tensor, loss: Tensor) -> None:
+        self.received = received
+        """[tokens, width], as the server returned it."""
+        self.chunked = logits if isinstance(logits, Logits) else Logits(logits)
+        """The [labels, vocabulary] logits. `by_row` measures them in bounded memory."""
+        self.loss = loss
+        """The mean over its labels."""
+
+    @cached_property
+    def logits(self) -> Tensor:
+        """All of `chunked` at once, which for a long record takes gigabytes."""
+        return self.chunked.whole()
 
 
 @dataclass(frozen=True)

@@ -92,9 +92,9 @@ class DualGuard(Protection):
             layout = Packed(batch.lengths)
             states = parts.head(parts.head.embed(batch.ids), layout)
             output = states + GENTLE * stand_in(states)
-            logits = parts.tail.logits(output, layout, batch.supervised)
+            logits = parts.tail.chunked_logits(output, layout, batch.supervised)
             return (
-                cross_entropy(logits.float(), batch.labels)
+                logits.losses(batch.labels).mean()
                 + options.inversion * _inverse(inverter(states, batch))
                 + options.divergence * _inverse(self._public_loss(output, batch))
             )
@@ -112,8 +112,8 @@ class DualGuard(Protection):
         return self.options.retention * _inverse(loss)
 
     def _public_loss(self, output: Tensor, batch: Batch) -> Tensor:
-        logits = self._public.logits(output, batch.lengths, batch.supervised)
-        return cross_entropy(logits, batch.labels)
+        logits = self._public.chunked_logits(output, batch.lengths, batch.supervised)
+        return logits.losses(batch.labels).mean()
 
     def _batches(self, examples: Sequence[Example]) -> Iterator[Batch]:
         seed = int(self.setting.secret.derive("order").bits(1)) % 2**31

@@ -40,16 +40,17 @@ class GradientMirage(Protection):
     options: Options
 
     def label_weights(self, prediction: Prediction, crossing: Crossing) -> Tensor:
-        logits, secret = prediction.logits.detach(), self.secret_for(crossing, "labels")
+        logits, secret = prediction.chunked, self.secret_for(crossing, "labels")
         count = len(logits)
-        entropy = torch.special.entr(logits.softmax(1)).sum(1).cpu()
+        with torch.no_grad():
+            entropy = logits.by_row(lambda some: torch.special.entr(some.softmax(1)).sum(1)).cpu()
         stratum = entropy.argsort(stable=True).argsort() * _STRATA // max(count, 1)
         # Shuffled within each stratum, and then dealt out: every third label is sure to be kept.
         dealt = (stratum + secret.derive("deal").uniform(count)).argsort().argsort() % _GROUPS
         kept = (dealt == 0) | (secret.derive("sample").uniform(count) < self.options.rho)
         weights = _LOWEST + (_HIGHEST - _LOWEST) * secret.derive("weight").uniform(count)
         # Relative to their mean, so that another protection's penalty keeps its share.
-        return torch.where(kept, weights / _MEAN, 0).to(logits)
+        return torch.where(kept, weights / _MEAN, 0).to(prediction.loss)
 
     def outgoing_gradient(self, gradient: Tensor, crossing: Crossing) -> Tensor:
         kappa = self.options.kappa * gradient.shape[1]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from splitward.model.attention import Packed
+from splitward.model.logits import Logits
 from splitward.model.slices import Slice
 from splitward.protections.base import Crossing, Setting
 
@@ -31,7 +32,10 @@ class PublicEnds:
 
     def logits(self, received: Tensor, lengths: tuple[int, ...], keep: Tensor) -> Tensor:
         """What a server predicts by finishing the model itself."""
-        return self.tail.logits(received, Packed(lengths), keep).float()
+        return self.chunked_logits(received, lengths, keep).whole()
+
+    def chunked_logits(self, received: Tensor, lengths: tuple[int, ...], keep: Tensor) -> Logits:
+        return self.tail.chunked_logits(received, Packed(lengths), keep)
 
 
 @dataclass(frozen=True)
