@@ -1,9 +1,11 @@
 """Fine-tune a language model on someone else's GPU, and know what they can read."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
 
+TYPE_CHECKING = False  # Until the program's main starts, Ctrl-C gives a traceback: import little.
 if TYPE_CHECKING:
+    from typing import Any
+
     from splitward.attacks.recovery import attack_transcript as attack_transcript
     from splitward.auditing.audit import audit as audit
     from splitward.auditing.options import AuditOptions as AuditOptions
@@ -44,7 +46,7 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> "Any":
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

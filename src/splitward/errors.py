@@ -1,10 +1,15 @@
 """The errors that users see. Messages give a reason and a remedy, and never quote a record."""
 
+from splitward.terminal import inert
+
 
 class SplitwardError(Exception):
     """The work was started and failed."""
 
     exit_code = 1
+
+    def __str__(self) -> str:
+        return inert(super().__str__())
 
 
 class InputError(SplitwardError):

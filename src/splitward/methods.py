@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import pkgutil
+import re
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
@@ -67,6 +68,25 @@ class Spec(Generic[M]):
         return f"{self.method.name}:{pairs}" if pairs else self.method.name
 
 
+def split_spec(text: str) -> tuple[str, dict[str, str]]:
+    """The name and the values in `name` or `name:key=value,key=value`."""
+    name, _, arguments = (part.strip() for part in text.partition(":"))
+    if not re.fullmatch(r"[\w.-]+", name):
+        raise InputError(
+            f"{text!r} is not NAME or NAME:KEY=VALUE,KEY=VALUE; `splitward methods` lists the names"
+        )
+    values: dict[str, str] = {}
+    for argument in arguments.split(",") if arguments else ():
+        key, equals, value = (part.strip() for part in argument.partition("="))
+        if not (key and equals) or key in values:
+            raise InputError(
+                f"{name}: {argument!r} is not KEY=VALUE with each key once; "
+                "`splitward methods` lists its keys"
+            )
+        values[key] = value
+    return name, values
+
+
 class Registry(Generic[M]):
     """The named subclasses of `base` in the modules of one package, so a new file is enough."""
 
@@ -85,22 +105,16 @@ class Registry(Generic[M]):
 
     def parse(self, text: str) -> Spec[M]:
         """Read `name` or `name:key=value,key=value`."""
-        name, _, arguments = (part.strip() for part in text.partition(":"))
+        name, values = split_spec(text)
         if name not in self.methods:
             raise InputError(
                 f"no {self.kind} named {name!r}; choose from {', '.join(self.methods)}"
             )
         method = self.methods[name]
-        values: dict[str, str] = {}
-        for argument in arguments.split(",") if arguments else ():
-            key, equals, value = (part.strip() for part in argument.partition("="))
-            if not equals or key in values or key not in method.Options.model_fields:
+        for key in values:
+            if key not in method.Options.model_fields:
                 known = ", ".join(method.Options.model_fields) or "none"
-                raise InputError(
-                    f"{self.kind} {name}: {argument!r} is not KEY=VALUE with each key once; "
-                    f"its keys are: {known}"
-                )
-            values[key] = value
+                raise InputError(f"{self.kind} {name} has no key {key!r}; its keys are: {known}")
         return Spec(method, validated(method.Options, values, f"{self.kind} {name}"))
 
     def describe(self) -> list[dict[str, Any]]:

@@ -1,50 +1,68 @@
-"""The `splitward` program: gathers the commands and turns errors into exit codes."""
+"""The `splitward` program. It imports next to nothing until it has taken charge of Ctrl-C."""
 
-import importlib
-import logging
-import pkgutil
+import os
+import signal
 import sys
 
-import typer
+TYPE_CHECKING = False  # Importing typing would be most of the time before main.
+if TYPE_CHECKING:
+    import typer
 
-from splitward.cli import commands
-from splitward.errors import SplitwardError
-
-
-def build_app() -> typer.Typer:
-    app = typer.Typer(
-        no_args_is_help=True,
-        add_completion=False,
-        # Rich tracebacks could print local variables, and so records.
-        pretty_exceptions_enable=False,
-    )
-
-    @app.callback()
-    def overview() -> None:
-        """Fine-tune a language model on someone else's GPU, and know what they can read."""
-
-    for module in pkgutil.iter_modules(commands.__path__):
-        command = importlib.import_module(f"{commands.__name__}.{module.name}").command
-        name = module.name.replace("_", "-")
-        if isinstance(command, typer.Typer):
-            app.add_typer(command, name=name)
-        else:
-            app.command(name)(command)
-    return app
+_INTERRUPTED = 130
 
 
-class _Notices(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        # Looked up each time, since a progress bar takes standard error over while it shows.
-        print(self.format(record), file=sys.stderr)
+def build_app() -> "typer.Typer":
+    from splitward.cli.app import gather
+
+    return gather()
 
 
 def main() -> None:
-    log = logging.getLogger("splitward")
-    log.setLevel(logging.INFO)
-    log.addHandler(_Notices())
     try:
+        # A job that was started to ignore Ctrl-C goes on ignoring it.
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, _interrupt)
+        sys.unraisablehook = _unraisable
+        try:
+            _run()
+        finally:
+            if signal.getsignal(signal.SIGINT) is _interrupt:
+                signal.signal(signal.SIGINT, signal.SIG_DFL)
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)
+
+
+def _run() -> None:
+    # Libraries' bars redraw with control characters, which no command lets through.
+    os.environ.setdefault("TQDM_DISABLE", "1")
+    try:
+        from splitward.cli.reporting import show_notices
+
+        show_notices()
         build_app()(prog_name="splitward")
-    except (SplitwardError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(error.exit_code if isinstance(error, SplitwardError) else 1)
+    except (SystemExit, KeyboardInterrupt):
+        raise
+    except BaseException as error:  # A panic in a Rust library is no Exception.
+        if signal.getsignal(signal.SIGINT) is _leave:
+            raise KeyboardInterrupt from None  # A library had made it an error of its own.
+        from splitward.cli.reporting import report
+
+        sys.exit(report(error))
+
+
+def _interrupt(*_: object) -> None:
+    # An exception can abort PyTorch's import, which comes before there is anything to tidy up.
+    if "torch" in sys.modules and getattr(sys.modules["torch"].__spec__, "_initializing", False):
+        _leave()
+    signal.signal(signal.SIGINT, _leave)  # A second Ctrl-C does not wait for the tidying.
+    raise KeyboardInterrupt
+
+
+def _leave(*_: object) -> None:
+    os._exit(_INTERRUPTED)
+
+
+def _unraisable(failure: "sys.UnraisableHookArgs") -> None:
+    """In a finaliser, Python would print a traceback, and carry on even after Ctrl-C."""
+    if failure.exc_type is KeyboardInterrupt:
+        _leave()

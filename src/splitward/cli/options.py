@@ -1,15 +1,15 @@
 """Flags made from the fields of a settings class, so that each is described once."""
 
 import inspect
-import tomllib
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 from pydantic import BaseModel
 
+from splitward.data.limits import LONGEST_TOML, load_toml
 from splitward.errors import InputError
 from splitward.settings import validated
 
@@ -37,13 +37,16 @@ def flags_from(
             if each.name != parameter
         ]
         for name, field in model.model_fields.items():
+            kind: Any = field.annotation
+            # Typer would list choices in the narrow column of types.
+            choices = ", ".join(get_args(kind)) if get_origin(kind) is Literal else ""
             option = typer.Option(
                 f"--{(name + suffix).replace('_', '-')}",
-                help=field.description,
+                help=f"{field.description} One of {choices}." if choices else field.description,
+                metavar="<name>" if choices else "<str>" if kind == list[str] else None,
                 show_default=bool(field.default) and str(field.default),
                 rich_help_panel=panel,
             )
-            kind: Any = field.annotation
             annotation = Annotated[kind | None, option]
             parameters.append(
                 inspect.Parameter(
@@ -64,14 +67,15 @@ def _use_config(context: typer.Context, path: Path | None) -> None:
     if path is None:
         return
     try:
-        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        with path.open(encoding="utf-8-sig") as file:
+            values = load_toml(file.read(LONGEST_TOML + 1))
     except (OSError, ValueError) as error:
         raise InputError(f"{path} is not a readable TOML file: {error}") from None
     flags = {opt: each for each in context.command.params for opt in each.opts}
     context.default_map = {}
     for key, value in values.items():
         if (flag := flags.get(f"--{key.replace('_', '-')}")) is None or flag.name is None:
-            raise InputError(f"{path}: {key!r} is not a flag of this command")
+            raise InputError(f"{path}: {key[:60]!r} is not a flag of this command")
         if isinstance(value, list) and not flag.multiple:
             value = ",".join(map(str, value))
         # As text, a value is checked exactly as the flag's would be.

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rich import progress as bars
-from rich.console import Console
 
 from splitward.auditing.progress import Progress
+from splitward.cli.console import Console
 
 
 @contextmanager
@@ -28,7 +28,7 @@ def trial_bars() -> Iterator[Progress]:
         if trial not in tasks:
             tasks[trial] = display.add_task(trial, stage=stage)
         if display.disable and stages.get(trial) != stage:
-            console.print(f"{trial}: {stage}", markup=False, highlight=False, soft_wrap=True)
+            console.print(f"{trial}: {stage}", soft_wrap=True)
         stages[trial] = stage
         # A full bar stops its clock, so only the last stage may fill it.
         last = stage in ("done", "failed")

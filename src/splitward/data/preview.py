@@ -1,6 +1,5 @@
 """Examples as text again: what the model sees, and what it is trained on."""
 
-import unicodedata
 from dataclasses import dataclass
 from itertools import groupby
 from typing import TYPE_CHECKING
@@ -9,8 +8,6 @@ from splitward.data.example import Example, Part
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
-
-_BIDIRECTIONAL_CONTROLS = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,18 +33,3 @@ def passages(example: Example, tokenizer: "PreTrainedTokenizerBase") -> list[Pas
         found.append(Passage(whole[start:end], part, trained))
         start = end
     return found
-
-
-def inert(text: str) -> str:
-    """Spell out the characters that a terminal would obey."""
-    return "".join(
-        character.encode("unicode_escape").decode() if _is_control(character) else character
-        for character in text
-    )
-
-
-def _is_control(character: str) -> bool:
-    return character not in "\n\t" and (
-        unicodedata.category(character) == "Cc"
-        or unicodedata.bidirectional(character) in _BIDIRECTIONAL_CONTROLS
-    )

@@ -2,19 +2,18 @@
 
 import hashlib
 import json
+import os
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HfHubHTTPError
-from huggingface_hub.utils.tqdm import tqdm
 from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from splitward.errors import InputError
 from splitward.model.compute import Compute
+from splitward.model.hub import download, local_folder
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -24,39 +23,14 @@ _WEIGHT_FILES = ["model*.safetensors"]
 _ROBERTAS = ("roberta", "xlm-roberta")
 
 
-def open_checkpoint(name: str) -> "Checkpoint":
+def open_checkpoint(name: str | Path) -> "Checkpoint":
     """Open a folder, or a hub model as `name` or `name@revision`. Weights come on first use."""
-    folder = Path(name).expanduser()
-    if folder.is_dir():
-        return Checkpoint(name, folder.resolve())
+    name = os.fspath(name)
+    if folder := local_folder(name):
+        return Checkpoint(name, folder)
     repository, _, revision = name.partition("@")
-    folder = _download(repository, revision or None, _SMALL_FILES)
+    folder = download(repository, revision or None, _SMALL_FILES)
     return Checkpoint(repository, folder, commit=folder.name)
-
-
-class _PatientBar(tqdm):
-    """Shows nothing when the files are already in the cache."""
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"delay": 1, "leave": False})  # type: ignore[no-untyped-call]
-
-
-def _download(repository: str, revision: str | None, patterns: list[str]) -> Path:
-    try:
-        return Path(
-            snapshot_download(
-                repository,
-                revision=revision,
-                allow_patterns=patterns,
-                ignore_patterns=["*/*"],
-                tqdm_class=_PatientBar,
-            )
-        )
-    except (HfHubHTTPError, OSError, ValueError) as error:
-        reason = str(error).strip().splitlines()[0]
-        raise InputError(
-            f"model {repository!r} is not a folder, and the hub did not give it: {reason}"
-        ) from None
 
 
 class Checkpoint:
@@ -115,7 +89,7 @@ class Checkpoint:
     @cached_property
     def weight_files(self) -> list[Path]:
         if self.commit:
-            _download(self.name, self.commit, _WEIGHT_FILES)
+            download(self.name, self.commit, _WEIGHT_FILES)
         index = self.folder / "model.safetensors.index.json"
         shards = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else ()
         files = [self.folder / name for name in sorted(set(shards)) or ["model.safetensors"]]

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from splitward.cli.early import check_flags
 from splitward.cli.options import ConfigFile, flags_from
 from splitward.client.consent import require_consent
 from splitward.client.options import Remote
@@ -28,9 +29,15 @@ def command(
 ) -> None:
     """Answer a prompt with a trained run, through the same split."""
     require_consent(remote)
+    check_flags(
+        inputs=[run, remote.certs, remote.plan, remote.attestation],
+        outputs=[remote.record],
+        specs=[protect],
+        model=model,
+        device=device,
+    )
 
     from splitward.client.generating import generate
-    from splitward.data.preview import inert
 
     for piece in generate(
         run,
@@ -43,5 +50,5 @@ def command(
         device=device,
         dtype=dtype,
     ):
-        print(inert(piece), end="", flush=True)
+        print(piece, end="", flush=True)
     print()

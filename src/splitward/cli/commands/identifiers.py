@@ -10,6 +10,7 @@ from splitward.cli import data_options
 from splitward.cli.options import flags_from
 from splitward.data.records import Columns
 from splitward.identifiers.options import DetectorOptions
+from splitward.plurals import counted
 
 
 @flags_from(DetectorOptions, "options", "Detection")
@@ -39,12 +40,13 @@ def command(
     if as_json:
         print(json.dumps({"format": 1, **vars(result), "missed": result.missed.total()}))
         return
-    print(f"Found {result.found.total():,} identifiers in {result.records:,} records.")
+    found = counted(result.found.total(), "identifier")
+    print(f"Found {found} in {counted(result.records, 'record')}.")
     for kind, count in result.found.most_common():
         print(f"  {kind:<8}{count:>9,}")
     print(
         f"A second, looser search suspects {result.missed.total():,} more, in "
-        f"{result.records_with_misses:,} records. What is not found is sent as it is."
+        f"{counted(result.records_with_misses, 'record')}. What is not found is sent as it is."
     )
     if result.missed:
         where = f"Review {missed}" if missed else "List them with --missed FILE.txt, review that"

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from splitward.cli import data_options
+from splitward.cli.early import check_flags
 from splitward.data.records import Columns
 from splitward.settings import DEFAULT_MAX_TOKENS, DtypeChoice
 
@@ -29,11 +30,15 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="One JSON list.")] = False,
 ) -> None:
     """Measure whether the server's tuned weights tell which records they were trained on."""
-    from rich.console import Console
+    check_flags(
+        data=[members, others], columns=columns, inputs=[transcript], model=model, device=device
+    )
+
     from rich.table import Table
 
     from splitward.attacks.membership import plain
     from splitward.auditing.members import audit_membership
+    from splitward.cli.console import Console
 
     results = audit_membership(
         transcript,

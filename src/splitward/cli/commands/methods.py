@@ -8,13 +8,13 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="One JSON list, in full.")] = False,
 ) -> None:
     """List every attack and protection."""
-    from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
     from splitward.attacks.attacker import REGISTRY as ATTACKS
     from splitward.attacks.membership import Membership
     from splitward.capability.options import TraceInversion
+    from splitward.cli.console import Console
     from splitward.protections.stack import REGISTRY as PROTECTIONS
 
     # Two attacks read no transcript, and so have commands of their own.

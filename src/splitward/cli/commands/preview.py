@@ -8,8 +8,10 @@ from typing import Annotated
 import typer
 
 from splitward.cli import data_options
+from splitward.cli.early import check_flags
 from splitward.data.records import Columns
 from splitward.settings import DEFAULT_MAX_TOKENS, DEFAULT_MODEL
+from splitward.terminal import inert
 
 _SHOWN_BY_DEFAULT = 5
 
@@ -30,17 +32,17 @@ def command(
     ] = False,
 ) -> None:
     """Show what the model sees of each record, and the part that it is trained on."""
-    from rich.console import Console
     from rich.text import Text
 
+    from splitward.cli.console import Console
     from splitward.data.encoding import encode
     from splitward.data.example import Part
-    from splitward.data.preview import inert, passages
+    from splitward.data.preview import passages
     from splitward.data.reading import read_records
     from splitward.data.sample import sample_path
 
     path = data or sample_path()
-    next(read_records(path, columns))  # a bad file is refused before the model's slow imports
+    check_flags(data=[path], columns=columns, model=model)
 
     from splitward.model.checkpoint import open_checkpoint
 
@@ -53,22 +55,18 @@ def command(
             trained = "".join(piece.text for piece in pieces if piece.trained)
             print(json.dumps({"text": text, "trained": trained}))
     else:
-        console = Console(highlight=False, soft_wrap=True)
-
-        def show(text: str, style: str) -> Text:
-            printable = inert(text).encode(console.encoding, "backslashreplace")
-            return Text(printable.decode(console.encoding), style)
-
+        console = Console(soft_wrap=True)
         shown = encoded.examples[: limit or _SHOWN_BY_DEFAULT]
         for source, example in zip(encoded.sources, shown, strict=False):
             title = f"Record {source + 1}: {len(example)} tokens, {sum(example.trained)} trained"
             console.print(Text(title, "bold"))
             for piece in passages(example, tokenizer):
                 style = "green" if piece.trained else "dim" if piece.part is Part.TEMPLATE else ""
-                console.print(show(piece.text, style), end="")
+                console.print(Text(inert(piece.text), style), end="")
             console.print("\n")
         if console.color_system:
-            console.print("[green]Green[/] is trained; [dim]grey[/] is the model's template.")
+            key = "[green]Green[/] is trained; [dim]grey[/] is the model's template."
+            console.print(Text.from_markup(key))
     print(
         f"Records: {len(encoded.examples):,} kept, {encoded.truncated:,} of them truncated to "
         f"{max_tokens} tokens; {encoded.dropped:,} dropped.",

@@ -5,11 +5,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from splitward.cli import data_options
+from splitward.cli.early import check_flags
 from splitward.cli.options import ConfigFile, flags_from
 from splitward.data.records import Columns
 from splitward.errors import InputError
+from splitward.plurals import counted
 from splitward.settings import DEFAULT_MODEL, DtypeChoice
 from splitward.swarm.settings import DEFAULT_PEERS, MOST_EFFORT, SwarmSettings
+from splitward.wire.addresses import split_address
 
 if TYPE_CHECKING:
     from splitward.swarm.gauntlet import Round
@@ -45,6 +48,15 @@ def validate_command(
             "a swarm sends the records to its contributors as they are. If anyone may read them, "
             "say so with --public-data; if not, use `splitward train`"
         )
+    split_address(listen)
+    check_flags(
+        data=[data],
+        columns=columns,
+        inputs=[certs],
+        outputs=[out],
+        model=settings.model,
+        device=settings.device,
+    )
 
     from splitward.swarm.validating import validate
     from splitward.wire.tls import Identity
@@ -80,6 +92,9 @@ def contribute_command(
     dtype: Annotated[DtypeChoice, typer.Option(help="auto is bfloat16 where it is fast.")] = "auto",
 ) -> None:
     """Train on the records that a validator assigns, until it has finished."""
+    split_address(validator)
+    check_flags(inputs=[certs], model=model, device=device)
+
     from splitward.model.checkpoint import open_checkpoint
     from splitward.model.compute import Compute
     from splitward.swarm.contributing import contribute
@@ -94,7 +109,7 @@ def contribute_command(
         effort=effort,
         retry_seconds=retry_seconds,
     )
-    print(f"the swarm has finished; {submitted} updates were submitted")
+    print(f"the swarm has finished, with {counted(submitted, 'update')} submitted")
 
 
 @command.command("local")
@@ -115,6 +130,9 @@ def local_command(
     config: ConfigFile = None,
 ) -> None:
     """Run a validator and its peers, some of them cheats, as processes on this machine."""
+    check_flags(
+        data=[data], columns=columns, outputs=[out], model=settings.model, device=settings.device
+    )
 
     from splitward.data.sample import sample_path
     from splitward.swarm.local import local_swarm
@@ -133,14 +151,16 @@ def local_command(
 def _print_round(done: "Round") -> None:
     used = sum(peer.used for peer in done.peers.values())
     loss = "" if done.loss is None else f", held-out loss {done.loss:.4f}"
-    print(f"round {done.round}: used {used} of {len(done.peers)} peers{loss}", flush=True)
+    print(
+        f"round {done.round}: used {used} of {counted(len(done.peers), 'peer')}{loss}", flush=True
+    )
 
 
 def _print_standings(rounds: Sequence["Round"], out: Path) -> None:
     from rich import box
-    from rich.console import Console
     from rich.table import Table
 
+    from splitward.cli.console import Console
     from splitward.swarm.report import summaries
 
     table = Table("Peer", "Score", "Rounds used", "Failed fast checks", box=box.SIMPLE_HEAD)

@@ -7,8 +7,10 @@ import typer
 
 from splitward.capability.options import InversionOptions
 from splitward.cli import data_options
+from splitward.cli.early import check_flags
 from splitward.cli.options import flags_from
 from splitward.data.records import Columns
+from splitward.plurals import counted
 
 
 @flags_from(InversionOptions, "options", "Models and scale")
@@ -26,6 +28,8 @@ def command(
     ] = False,
 ) -> None:
     """For a model's owner: how much of its hidden reasoning can be rebuilt from its answers."""
+    check_flags(inputs=[data, surrogate], model=options.model, device=options.device)
+
     from splitward.attacks.membership import plain
     from splitward.capability.inversion import invert_traces
 
@@ -39,12 +43,13 @@ def command(
     if as_json:
         print(json.dumps(plain(found), indent=2))
         return
-    print(f"Token-overlap F1 with {len(found.rebuilt)} true traces (95% interval)")
-    print(f"  rebuilt, after learning from {found.learned_from} others: {found.f1}")
+    print(f"Token-overlap F1 with {counted(len(found.rebuilt), 'true trace')} (95% interval)")
+    learned_from = counted(found.learned_from, "other")
+    print(f"  rebuilt, after learning from {learned_from}: {found.f1}")
     print(f"  guessed without training: {found.f1_untrained}")
     print(f"  rebuilt, against other questions' traces: {found.f1_blind}")
     if found.students:
-        print(f"Students, on {found.tested_on} new questions")
+        print(f"Students, on {counted(found.tested_on, 'new question')}")
     for each in found.students:
         print(
             f"  {each.taught}: accuracy {each.accuracy}, loss on true traces {each.trace_loss:.2f}"

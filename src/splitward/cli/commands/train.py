@@ -4,10 +4,12 @@ from typing import Annotated
 import typer
 
 from splitward.cli import data_options
+from splitward.cli.early import check_flags
 from splitward.cli.options import ConfigFile, flags_from
 from splitward.client.consent import require_consent
 from splitward.client.options import Remote, RunOptions
 from splitward.data.records import Columns
+from splitward.plurals import counted
 from splitward.settings import Cut, TrainSettings
 
 
@@ -33,6 +35,15 @@ def command(
     """Fine-tune here or through a server. The same command again resumes."""
     require_consent(remote)
     chosen_cut = Cut.parse(cut) if cut else None
+    check_flags(
+        data=[data, options.eval_data],
+        columns=columns,
+        inputs=[remote.certs, remote.plan, remote.attestation],
+        outputs=[out, remote.record],
+        specs=[protect],
+        model=settings.model,
+        device=settings.device,
+    )
 
     from splitward.cli.training_bar import training_bar
     from splitward.client.training import train
@@ -50,4 +61,4 @@ def command(
             progress=progress,
         )
     loss = "" if trained.eval_loss is None else f", held-out loss {trained.eval_loss:.4f}"
-    print(f"{trained.steps} steps{loss}: {out / trained.exported}")
+    print(f"{counted(trained.steps, 'step')}{loss}: {out / trained.exported}")

@@ -6,6 +6,7 @@ import typer
 
 from splitward.cli.options import flags_from
 from splitward.overlay.settings import OverlaySettings
+from splitward.plurals import counted
 
 
 @flags_from(OverlaySettings, "settings", "Network")
@@ -13,19 +14,27 @@ def command(
     settings: OverlaySettings,
     delay: Annotated[
         list[float] | None,
-        typer.Option(help="Wait between neighbours, in ms. Repeats.", show_default="50 to 300"),
+        typer.Option(
+            metavar="<float>",
+            help="Wait between neighbours, in ms. Repeats.",
+            show_default="50 to 300",
+        ),
     ] = None,
     linked: Annotated[
         list[int] | None,
-        typer.Option(help="Requests known to share a source. Repeats.", show_default="5 and 20"),
+        typer.Option(
+            metavar="<int>",
+            help="Requests known to share a source. Repeats.",
+            show_default="5 and 20",
+        ),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Simulate whether an observer of a peer-to-peer overlay can tell who made a request."""
     from rich import box
-    from rich.console import Console
     from rich.table import Table
 
+    from splitward.cli.console import Console
     from splitward.errors import InputError
     from splitward.overlay.simulation import DELAYS, LINKED, simulate
 
@@ -48,9 +57,10 @@ def command(
             f"{row.fetch_ms:,.0f}",
             f"{row.requests:,.0f}",
         )
-    console = Console(highlight=False)
+    console = Console()
     console.print(
-        f"How often the source is named in {settings.runs:,} trials; chance is {result.chance:.2%}."
+        f"How often the source is named in {counted(settings.runs, 'trial')}; "
+        f"chance is {result.chance:.2%}."
     )
     console.print(table)
     console.print(

@@ -1,0 +1,55 @@
+"""Text stays text in a terminal, whoever chose it: a record, a file's name or another party."""
+
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from typing import Any, TextIO
+
+# Control characters but tab and newline, bidirectional controls, and the lone surrogates that
+# stand for the raw bytes of a file's name.
+_OBEYED = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def inert(text: str) -> str:
+    """Spell out the characters that a terminal would obey."""
+    return _OBEYED.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def showable(text: str, encoding: str) -> str:
+    """Inert text, in which what `encoding` lacks is spelled out too."""
+    return inert(text).encode(encoding, "backslashreplace").decode(encoding)
+
+
+class _Guarded:
+    """A stream that writes only inert text. It denies being a terminal, so nobody colours it."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.unguarded = stream
+
+    def write(self, text: str) -> int:
+        self.unguarded.write(showable(text, self.unguarded.encoding or "utf-8"))
+        return len(text)
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        self.write("".join(lines))
+
+    def isatty(self) -> bool:
+        return False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.unguarded, name)
+
+
+@contextmanager
+def guarded_output() -> Iterator[None]:
+    """Make inert all that anyone, a library included, writes to standard output and error."""
+    output: Any = _Guarded(sys.stdout)
+    errors: Any = _Guarded(sys.stderr)
+    with redirect_stdout(output), redirect_stderr(errors):
+        yield
+
+
+def unguarded(stream: Any) -> Any:
+    """The stream behind the guard, for what draws with escapes of its own."""
+    return getattr(stream, "unguarded", stream)
