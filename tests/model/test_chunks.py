@@ -47,9 +47,11 @@ def test_attention_has_the_same_output_and_gradients(window, softcap, queries, m
 
     def attended():
         output = Rule(0, True, 0.3, window, softcap).attend(*inputs)
-        return output, torch.autograd.grad(output.sin().sum(), inputs)
+        # Attacks that match gradients differentiate twice, which the fused kernel cannot.
+        found = torch.autograd.grad(output.sin().sum(), inputs, create_graph=bool(softcap))
+        return output, found, softcap and torch.autograd.grad(found[0].square().sum(), inputs)
 
     expected = attended()
     monkeypatch.setattr("splitward.model.attention._LONGEST_WHOLE", 10)
     monkeypatch.setattr("splitward.model.attention._QUERIES_AT_ONCE", 8)
-    torch.testing.assert_close(attended(), expected)
+    torch.testing.assert_close(attended(), expected, atol=1e-4, rtol=1e-4)

@@ -7,18 +7,17 @@ Stock blocks call whichever attention function their configuration names. Ours h
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
-from torch.utils.checkpoint import checkpoint as recomputed
 from transformers import AttentionInterface
 
 IMPLEMENTATION = "splitward"
 _LONGEST_UNFUSED = 768
 # Past this many keys, attention that needs a mask or its scores takes a few queries at a time.
-_LONGEST_WHOLE, _QUERIES_AT_ONCE = 1024, 256
+_LONGEST_WHOLE, _QUERIES_AT_ONCE = 1024, 128
 _NEVER = 2**62
 
 
@@ -48,7 +47,10 @@ class Rule:
         queries, keys = query.shape[2], key.shape[2]
         long = keys > _LONGEST_WHOLE and queries > _QUERIES_AT_ONCE
         if long and self.causal and mask is None and not self._is_plain(queries, keys):
-            return torch.cat(list(self._attend_in_chunks(query, key, value)), 2)
+            if self.softcap is not None:
+                return cast(Tensor, _Recomputed.apply(self, query, key, value))
+            chunks = (_rows((query, key, value), rows) for rows in self.chunks(queries, keys))
+            return torch.cat([self.attend(*chunk) for chunk in chunks][::-1], 2)
         # The CPU's fused bfloat16 backward pass is 2 to 4 times slower than plain products.
         slow = query.is_cpu and query.requires_grad and query.dtype == torch.bfloat16
         fused = self.softcap is None and not (slow and keys <= _LONGEST_UNFUSED)
@@ -72,20 +74,51 @@ class Rule:
         """Whether the fused kernel can do it with no mask, and so in linear memory."""
         return self.softcap is None and queries in (1, keys) and keys <= (self.window or keys)
 
-    def _attend_in_chunks(self, query: Tensor, key: Tensor, value: Tensor) -> Iterator[Tensor]:
-        first = key.shape[2] - query.shape[2]
-        for some in query.split(_QUERIES_AT_ONCE, 2):
-            stop = first + some.shape[2]
-            seen = slice(max(0, first + 1 - (self.window or stop)), stop)
-            inputs = some, key[:, :, seen], value[:, :, seen]
-            # Or the backward pass would keep the scores of every chunk.
-            keeps_scores = self.softcap is not None
-            yield (
-                recomputed(self.attend, *inputs, use_reentrant=False)
-                if keeps_scores
-                else self.attend(*inputs)
-            )
-            first = stop
+    def chunks(self, queries: int, keys: int) -> Iterator[tuple[slice, slice, slice]]:
+        """A few queries at a time, with the keys and the values that they see.
+
+        The last come first, so that each chunk fits in the memory that the one before has freed.
+        """
+        for start in reversed(range(0, queries, _QUERIES_AT_ONCE)):
+            first = keys - queries + start
+            seen = slice(max(0, first + 1 - (self.window or keys)), first + _QUERIES_AT_ONCE)
+            yield slice(start, start + _QUERIES_AT_ONCE), seen, seen
+
+
+class _Recomputed(torch.autograd.Function):
+    """Attention by chunks that keeps no scores: the backward pass makes them again.
+
+    Results go into tensors made beforehand. PyTorch's `checkpoint` leaves small allocations between
+    the chunks, so that the heap cannot be reused and still grows with the square.
+    """
+
+    @staticmethod
+    def forward(context: Any, rule: Rule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        context.rule = rule
+        context.save_for_backward(query, key, value)
+        output = query.new_empty(*query.shape[:3], value.shape[3])
+        for rows in rule.chunks(query.shape[2], key.shape[2]):
+            output[:, :, rows[0]] = rule.attend(*_rows((query, key, value), rows))
+        return output
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        twice = torch.is_grad_enabled()
+        inputs = [
+            x if x.requires_grad else x.detach().requires_grad_() for x in context.saved_tensors
+        ]
+        totals = [torch.zeros_like(each, dtype=torch.float32) for each in inputs]
+        for rows in context.rule.chunks(inputs[0].shape[2], inputs[1].shape[2]):
+            with torch.enable_grad():
+                output = context.rule.attend(*(some := _rows(inputs, rows)))
+            found = torch.autograd.grad(output, some, gradient[:, :, rows[0]], create_graph=twice)
+            for total, part in zip(_rows(totals, rows), found, strict=True):
+                total.add_(part)
+        return None, *totals
+
+
+def _rows(tensors: Sequence[Tensor], rows: Sequence[slice]) -> list[Tensor]:
+    return [tensor[:, :, some] for tensor, some in zip(tensors, rows, strict=True)]
 
 
 @lru_cache(maxsize=16)
