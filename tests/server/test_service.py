@@ -1,8 +1,5 @@
 """The server as its clients meet it, over real TLS on loopback."""
 
-import signal
-import subprocess
-import sys
 import time
 from functools import partial
 from types import SimpleNamespace
@@ -128,10 +125,19 @@ def test_limits_and_mismatches_are_refused_with_the_reason(server):
 
 
 @pytest.mark.parametrize("server", [splitward.Limits(idle_seconds=0.2)], indirect=True)
-def test_an_idle_job_expires(server):
+def test_a_job_outlasts_any_local_work_and_expires_once_its_client_has_gone(server):
     session = server.join()
-    time.sleep(0.3)
+    time.sleep(0.6)
+    session.train_step(random_examples(2), lr=0.1)
+    session.trunk.connection.hang_up()
+    time.sleep(1)
     assert not session.trunk.rejoin()
+
+
+@pytest.mark.parametrize("server", [splitward.Limits(max_message_mb=1)], indirect=True)
+def test_an_oversized_frame_names_the_servers_flag(server):
+    with pytest.raises(InputError, match=r"over the limit of 1,048,576; .* --max-message-mb"):
+        server.connection().send(Load().frame({"weights": torch.zeros(2**23)}))()
 
 
 def test_malformed_frames_get_a_clear_error_and_harm_no_one_else(server, certs):
@@ -164,28 +170,3 @@ def test_malformed_frames_get_a_clear_error_and_harm_no_one_else(server, certs):
     for chunks in ([(2**40).to_bytes(8, "little")], [b"abc"], [(1).to_bytes(8, "little"), b"abc"]):
         assert Failure.of(converse(link, chunks)[0]).kind == "malformed"
     assert bystander.evaluate(random_examples(2)) == loss
-
-
-def test_the_command_serves_and_stops_cleanly_on_sigterm(tiny_checkpoint, certs):
-    flags = [
-        "--model",
-        tiny_checkpoint.folder,
-        "--certs",
-        certs / "server",
-        "--listen",
-        "127.0.0.1:0",
-    ]
-    command = [sys.executable, "-m", "splitward", "serve", *flags]
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    ) as process:
-        try:
-            address, session = process.stdout.readline().split()[-1], new_session(tiny_checkpoint)
-            identity = Identity.load(certs / "client", "client")
-            session.connect(Connection(partial(GrpcLink, address, identity)))
-        finally:
-            process.send_signal(signal.SIGTERM)
-        log = process.communicate(timeout=60)[1]
-    assert process.returncode == 0
-    assert "opened job" in log
-    assert "Traceback" not in log

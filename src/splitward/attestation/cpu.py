@@ -7,9 +7,9 @@ from typing import Any
 
 from splitward.attestation.levels import Failed, Unchecked
 from splitward.attestation.policy import Image, Policy
+from splitward.wire.waiting import announcing
 
 REGISTERS = [name for name in Image.model_fields if name != "name"]
-_TIMEOUT_SECONDS = 60
 
 
 def verify_quote(quote: bytes, expected: bytes, policy: Policy, root: bytes | None) -> str:
@@ -25,14 +25,16 @@ def verify_quote(quote: bytes, expected: bytes, policy: Policy, root: bytes | No
 
     async def collateral() -> Any:
         asked = dcap_qvl.get_collateral(str(policy.collateral_service), quote)
-        return await asyncio.wait_for(asked, _TIMEOUT_SECONDS)
+        return await asyncio.wait_for(asked, policy.service_seconds)
 
     try:
         # In a thread, as a notebook's own event loop may be running in this one.
-        with ThreadPoolExecutor(1) as thread:
+        with announcing("waiting for Intel's collateral"), ThreadPoolExecutor(1) as thread:
             found = thread.submit(asyncio.run, collateral()).result()
     except (ValueError, RuntimeError, TimeoutError) as error:
-        raise Unchecked(f"Intel's collateral could not be fetched: {error}") from None
+        raise Unchecked(
+            f"Intel's collateral could not be fetched: {str(error) or 'timed out'}"
+        ) from None
     try:
         if root is None:
             verified = dcap_qvl.verify(quote, found, int(time.time()))

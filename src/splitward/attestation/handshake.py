@@ -25,6 +25,7 @@ from splitward.wire.dialing import GrpcLink
 from splitward.wire.frames import Frame, Message
 from splitward.wire.messages import Done, Label
 from splitward.wire.tls import Identity
+from splitward.wire.waiting import Waits
 
 ATTESTED_NAME = "attested.splitward.invalid"
 """The name that a client asks for in TLS, to be answered with the attested key."""
@@ -96,10 +97,11 @@ def attest_server(
     *,
     revision: str | None = None,
     roots: Roots = MAKERS,
+    waits: Waits = Waits(),  # noqa: B008
 ) -> Attestation:
     """Send a fresh challenge and nothing else. `revision` is the model that it must be serving."""
     challenge = os.urandom(32).hex()
-    reply = _ask(partial(GrpcLink, address, identity), Attest(challenge=challenge))
+    reply = _ask(partial(GrpcLink, address, identity, waits=waits), Attest(challenge=challenge))
     if reply.op == Done.op:
         return Attestation(Appraisal.of([], "the server was not started with --attest"), None)
     found = Attested.of(reply)
@@ -108,7 +110,11 @@ def attest_server(
     expected = quote_data(nonce, found.gpus)
     checks.append(check("cpu-quote", lambda: verify_quote(quote, expected, policy, roots.cpu)))
     dial = partial(
-        GrpcLink, address, replace(identity, authority=found.pin.encode()), ATTESTED_NAME
+        GrpcLink,
+        address,
+        replace(identity, authority=found.pin.encode()),
+        ATTESTED_NAME,
+        waits=waits,
     )
     if checks[-1].status == "passed":
         checks.append(check("image", lambda: verify_image(quote, policy)))

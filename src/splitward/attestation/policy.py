@@ -1,20 +1,23 @@
 """What a verifier trusts: the makers' roots, which are fixed, and the user's own policy."""
 
+import time
 import tomllib
 from dataclasses import dataclass
 from http.client import HTTPException
 from pathlib import Path
 from typing import Annotated, Literal, Self
-from urllib.request import Request, urlopen
+from urllib.parse import urlsplit
+from urllib.request import ProxyHandler, Request, build_opener
 
 from pydantic import Field, HttpUrl
 
 from splitward.attestation.levels import Unchecked
 from splitward.errors import InputError
 from splitward.settings import Strict, validated
+from splitward.wire.addresses import is_loopback
+from splitward.wire.waiting import LONGEST_SECONDS, announcing
 
 MAX_FILE_BYTES = 2**22
-_TIMEOUT_SECONDS = 20
 
 Register = Annotated[str, Field(pattern=r"^[0-9a-fA-F]{96}$")]
 
@@ -58,9 +61,12 @@ class Policy(Strict):
     manifest_service: HttpUrl = HttpUrl("https://rim.attestation.nvidia.com/v1/rim/")
     revocation_service: HttpUrl = HttpUrl("https://ocsp.ndis.nvidia.com/")
     collateral_service: HttpUrl = HttpUrl("https://api.trustedservices.intel.com/")
+    service_seconds: float = Field(default=60, gt=0, le=LONGEST_SECONDS)
+    """The longest wait for one of these services."""
 
     @classmethod
-    def load(cls, path: Path) -> Self:
+    def load(cls, path: Path | str) -> Self:
+        path = Path(path)
         try:
             values = tomllib.loads(read_small(path).decode("utf-8-sig"))
         except ValueError as error:
@@ -78,12 +84,22 @@ class Policy(Strict):
 
     def fetch(self, what: str, request: Request) -> bytes:
         self.require_online(what)
+        host, until = request.host, time.monotonic() + self.service_seconds
+        local = is_loopback(urlsplit(request.full_url).hostname or "")
+        opener, content = build_opener(ProxyHandler({} if local else None)), bytearray()
         try:
-            with urlopen(request, timeout=_TIMEOUT_SECONDS) as reply:
-                content: bytes = reply.read(MAX_FILE_BYTES)
+            with (
+                announcing(f"waiting for {what} from {host}"),
+                opener.open(request, timeout=self.service_seconds) as reply,
+            ):
+                # The timeout is for each read, and so would not end a trickle.
+                while piece := reply.read1(MAX_FILE_BYTES - len(content)):
+                    content += piece
+                    if time.monotonic() > until:
+                        raise TimeoutError("timed out")
         except (OSError, HTTPException) as error:
-            raise Unchecked(f"{request.host} did not give {what}: {error}") from None
-        return content
+            raise Unchecked(f"{host} did not give {what}: {error}") from None
+        return bytes(content)
 
 
 def read_small(path: Path) -> bytes:

@@ -33,9 +33,10 @@ def training_bar() -> Iterator[Callable[[Progress], None]]:
         held_out = "" if progress.eval_loss is None else f" (held out {progress.eval_loss:.3f})"
         text = (
             f"step {result.step}/{progress.total_steps}, loss {result.loss:.3f}{held_out}, "
-            f"{result.tokens / result.seconds:.0f} tokens/s, "
-            f"{decimal(progress.bytes_sent)} up, {decimal(progress.bytes_received)} down"
+            f"{result.tokens / result.seconds:.0f} tokens/s"
         )
+        if progress.bytes_sent:
+            text += f", {decimal(progress.bytes_sent)} up, {decimal(progress.bytes_received)} down"
         display.update(task, description=text, completed=result.step, total=progress.total_steps)
         if display.disable and (time.monotonic() > next_line or display.finished):
             console.print(text, markup=False, highlight=False, soft_wrap=True)

@@ -1,15 +1,16 @@
 """Reach the trunk, on a server or in this process, and keep trying for a bounded time."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import zip_longest
 
-from splitward.attestation.handshake import attest_server
+from splitward.attestation.handshake import Attestation, attest_server
 from splitward.attestation.policy import Policy
-from splitward.client.options import Remote
+from splitward.client.options import RETRY_SECONDS, Remote
 from splitward.errors import InputError, LinkError
 from splitward.model.skeleton import require_fit
 from splitward.protections.stack import ProtectionSpecs, parse_protections, servers_for
@@ -20,6 +21,7 @@ from splitward.wire.connection import Connection, Link
 from splitward.wire.dialing import GrpcLink
 from splitward.wire.tls import Identity
 from splitward.wire.transcript import Recorder, claim_folder
+from splitward.wire.waiting import NOTICE_SECONDS, Busy, Unanswered
 
 log = logging.getLogger(__name__)
 
@@ -57,15 +59,15 @@ def connections(remote: Remote, session: Session) -> Iterator[list[Connection]]:
         opened = []
         for dial, folder in zip_longest(dials, folders):
             recorder = stack.enter_context(Recorder(folder, manifest)) if folder else None
-            opened.append(Connection(dial, recorder))
+            opened.append(Connection(dial, recorder, metered=bool(remote.server)))
             stack.callback(opened[-1].hang_up)
         yield opened
 
 
 def _dial(address: str, identity: Identity, remote: Remote, revision: str) -> Callable[[], Link]:
     if remote.attestation is None:
-        return partial(GrpcLink, address, identity)
-    found = attest_server(address, identity, Policy.load(remote.attestation), revision=revision)
+        return partial(GrpcLink, address, identity, waits=remote.waits)
+    found = _attested(address, identity, Policy.load(remote.attestation), remote, revision)
     if found.dial is None:
         reasons = found.appraisal.explanation()
         raise InputError(f"{address} is not attested, so nothing was sent:\n{reasons}")
@@ -73,31 +75,50 @@ def _dial(address: str, identity: Identity, remote: Remote, revision: str) -> Ca
     return found.dial
 
 
+def _attested(
+    address: str, identity: Identity, policy: Policy, remote: Remote, revision: str
+) -> Attestation:
+    patience = Patience(remote.retry_seconds)
+    while True:
+        try:
+            return attest_server(address, identity, policy, revision=revision, waits=remote.waits)
+        except LinkError as error:
+            patience.wait(error)
+
+
 class Patience:
     """Backs off after each LinkError, and gives up once they have lasted too long."""
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float | None) -> None:
+        """None is the default of --retry-seconds."""
         self._seconds = seconds
         self._reached = False
         self._since: float | None = None
-        self._pause = 0.0
+        self._pause = self._next_notice = 0.0
 
     def connected(self) -> None:
         self._reached = True
 
     def progressed(self) -> None:
-        self._since, self._pause = None, 0.0
+        self._since, self._pause, self._next_notice = None, 0.0, 0.0
 
     def wait(self, error: LinkError) -> None:
-        self._since = self._since or time.monotonic()
-        allowed = self._seconds if self._reached else min(self._seconds, _FIRST_CONTACT_SECONDS)
-        left = self._since + allowed - time.monotonic()
+        now, busy = time.monotonic(), isinstance(error, Busy)
+        if self._since is None:
+            self._since = now - (error.seconds if isinstance(error, Unanswered) else 0)
+        self._reached |= busy
+        allowed = self._seconds
+        if allowed is None:
+            allowed = RETRY_SECONDS if self._reached else _FIRST_CONTACT_SECONDS
+        left = self._since + allowed - now
         if left <= 0:
+            remedy = "check the server" + ("" if self._reached else " and its address")
             raise LinkError(
-                f"{error}. Gave up after {allowed:g} s: check the server and its address, then "
-                "run the same command again"
+                f"{error}. Gave up after {now - self._since:.0f} s (--retry-seconds): "
+                f"{'wait until it has room' if busy else remedy}, then run the same command again"
             ) from None
-        if not self._pause:
-            log.warning("%s; trying again for up to %g s", error, allowed)
+        if now >= self._next_notice:
+            log.warning("%s; trying again for up to %d s", error, math.ceil(left))
+            self._next_notice = now + NOTICE_SECONDS
         time.sleep(min(self._pause, left))
         self._pause = min(5.0, 2 * self._pause + 0.2)

@@ -5,6 +5,9 @@ from pathlib import Path
 from pydantic import Field
 
 from splitward.settings import Strict
+from splitward.wire.waiting import LONGEST_SECONDS, Waits
+
+RETRY_SECONDS, LEAST_STALL_SECONDS = 120.0, 60.0
 
 
 class Remote(Strict):
@@ -21,9 +24,27 @@ class Remote(Strict):
         default=False, description="State that the two servers have different operators."
     )
     record: Path | None = Field(default=None, description="Keep a transcript in this folder.")
-    retry_seconds: float = Field(
-        default=120, ge=0, description="How long to keep trying after the link breaks."
+    retry_seconds: float | None = Field(
+        default=None,
+        ge=0,
+        le=LONGEST_SECONDS,
+        description="How long to keep trying a server that is down or full. By default 120, or 15 "
+        "if it has never answered.",
     )
+    reply_seconds: float | None = Field(
+        default=None,
+        gt=0,
+        le=LONGEST_SECONDS,
+        description="The longest wait for one reply. By default 1800, or 5 times --retry-seconds "
+        "(60 at least) if the server shows no sign of work.",
+    )
+
+    @property
+    def waits(self) -> Waits:
+        if self.reply_seconds:
+            return Waits(self.reply_seconds)
+        retry = RETRY_SECONDS if self.retry_seconds is None else self.retry_seconds
+        return Waits(stall_seconds=max(LEAST_STALL_SECONDS, 5 * retry))
 
 
 class RunOptions(Strict):

@@ -4,9 +4,12 @@ It listens on loopback under an authority that exists only in memory and certifi
 stops when its standard input closes, which happens however the parent ends.
 """
 
+import logging
+import os
 import subprocess
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +21,7 @@ from splitward.server.limits import UNLIMITED
 from splitward.settings import DtypeChoice, Strict
 from splitward.wire.dialing import GrpcLink
 from splitward.wire.tls import Identity
+from splitward.wire.waiting import REPLY_SECONDS, Waits, announcing
 
 
 class _Orders(Strict):
@@ -30,24 +34,41 @@ class _Orders(Strict):
 
 
 class ChildServer:
-    def __init__(self, process: subprocess.Popen[str], client: Identity) -> None:
-        self.process, self.client = process, client
+    def __init__(self, process: subprocess.Popen[str], client: Identity, waits: Waits) -> None:
+        self.process, self.client, self._waits = process, client, waits
 
     @cached_property
     def address(self) -> str:
         """Waits for the child, which starts up while its parent gets on with other work."""
-        if not (self.process.stdout and (address := self.process.stdout.readline().strip())):
+        assert self.process.stdout
+        seconds, reader = self._waits.reply_seconds, ThreadPoolExecutor(1)
+        line = reader.submit(self.process.stdout.readline)
+        reader.shutdown(wait=False)
+        try:
+            with announcing("waiting for a server to start on this machine"):
+                address: str = line.result(seconds).strip()
+        except TimeoutError:
+            self.process.kill()
+            raise SplitwardError(
+                f"the server on this machine did not start in {seconds:g} s; raise --reply-seconds"
+            ) from None
+        if not address:
             raise SplitwardError(f"the server ended at its start, with code {self.process.wait()}")
         return address
 
     def dial(self) -> GrpcLink:
-        return GrpcLink(self.address, self.client)
+        return GrpcLink(self.address, self.client, waits=self._waits, is_own=True)
 
 
 @contextmanager
 def child_server(
-    checkpoint: Checkpoint, compute: Compute, *, stream_trunk: bool = False
+    checkpoint: Checkpoint,
+    compute: Compute,
+    *,
+    stream_trunk: bool = False,
+    reply_seconds: float = REPLY_SECONDS,
 ) -> Iterator[ChildServer]:
+    """`reply_seconds` bounds the wait for its start, and for each reply."""
     authority = Identity.new_authority()
     orders = _Orders(
         name=checkpoint.name,
@@ -67,12 +88,14 @@ def child_server(
     ) as process:
         try:
             print(orders.model_dump_json(), file=process.stdin, flush=True)
-            yield ChildServer(process, authority.issue("client"))
+            yield ChildServer(process, authority.issue("client"), Waits(reply_seconds))
         finally:
             process.kill()
 
 
 def _serve_parent() -> None:
+    # The parent reports each refusal itself.
+    logging.disable(logging.WARNING)
     from splitward.server.service import Service
     from splitward.server.serving import serving
 
@@ -83,6 +106,8 @@ def _serve_parent() -> None:
     with serving(service, "127.0.0.1:0", orders.identity) as address:
         print(address, flush=True)
         sys.stdin.read()
+        # An ordinary exit would wait for work that may be stuck.
+        os._exit(0)
 
 
 if __name__ == "__main__":

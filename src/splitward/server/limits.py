@@ -3,6 +3,7 @@
 from pydantic import Field
 
 from splitward.settings import Strict
+from splitward.wire.waiting import LONGEST_SECONDS, REPLY_SECONDS
 
 
 class Limits(Strict):
@@ -17,9 +18,19 @@ class Limits(Strict):
     )
     max_jobs: int = Field(default=4, ge=1, description="Jobs at once, over all clients.")
     idle_seconds: float = Field(
-        default=1800, gt=0, description="A job that is silent for this long is deleted."
+        default=1800, gt=0, description="A job whose client has been gone this long is deleted."
     )
-
+    rejoin_seconds: float = Field(
+        default=5,
+        ge=0,
+        description="A job whose client has been gone this long gives way to one that needs room.",
+    )
+    rank_seconds: float = Field(
+        default=REPLY_SECONDS,
+        gt=0,
+        le=LONGEST_SECONDS,
+        description="Under torchrun, the longest wait for another rank to start or to answer.",
+    )
     stream_trunk: bool = Field(
         default=False, description="Read each block from disk as it runs, and hold only that one."
     )

@@ -26,7 +26,7 @@ class Stage:
         """Only from `queue`."""
         reply = Frame.decode(self._answer(job, request.encode()))
         if reply.op == Failure.op:
-            raise Failure.of(reply).error()
+            raise Failure.of(reply).error(is_own=True)
         return reply
 
 

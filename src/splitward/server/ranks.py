@@ -4,15 +4,17 @@ Each rank is a service for a share of the blocks. Rank 0 also faces the clients,
 from share to share, and keeps each job's optimiser. Frames travel between ranks over gloo.
 """
 
-import datetime
 import itertools
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
 from functools import cached_property, partial
 
 import torch
 import torch.distributed as dist
 
-from splitward.errors import InputError
+from splitward.errors import InputError, SplitwardError
 from splitward.model.checkpoint import Checkpoint, open_checkpoint
 from splitward.model.compute import Compute
 from splitward.server.jobs import Job
@@ -22,6 +24,7 @@ from splitward.server.service import Conversation, Service
 from splitward.settings import Cut, DtypeChoice, Tuning
 from splitward.wire.frames import Frame
 from splitward.wire.messages import Delete, Open
+from splitward.wire.waiting import LONGEST_SECONDS, announcing
 
 
 def count() -> int:
@@ -37,6 +40,18 @@ def own_device(device: str) -> str:
     return f"cuda:{os.environ['LOCAL_RANK']}" if spread else device
 
 
+@contextmanager
+def _awaiting(what: str, seconds: float) -> Iterator[None]:
+    try:
+        with announcing(f"waiting for {what}"):
+            yield
+    except RuntimeError as error:
+        raise SplitwardError(
+            f"gave up waiting for {what}: a rank has ended, or took over {seconds:g} s. Start the "
+            "server again, with a larger --rank-seconds if it is only slow"
+        ) from error
+
+
 class _Share(Service):
     """This rank's blocks. Jobs are named by number, and rank 0 alone decides when they end."""
 
@@ -44,8 +59,8 @@ class _Share(Service):
         lifted = {"max_jobs": 2**30, "idle_seconds": UNLIMITED.idle_seconds}
         super().__init__(checkpoint, compute, limits.model_copy(update=lifted))
         self._conversations: dict[int, Conversation] = {}
-        # A server may sit idle for far longer than gloo's usual half hour.
-        dist.init_process_group("gloo", timeout=datetime.timedelta(days=3650))
+        with _awaiting("the other ranks to start", limits.rank_seconds):
+            dist.init_process_group("gloo", timeout=timedelta(seconds=limits.rank_seconds))
 
     def trunk_blocks(self, cut: Cut) -> range:
         blocks = super().trunk_blocks(cut)
@@ -65,7 +80,8 @@ def follow(model: str, *, device: str, dtype: DtypeChoice, limits: Limits) -> No
     share = _Share(open_checkpoint(model), Compute.choose(own_device(device), dtype), limits)
     while True:
         try:
-            job, request = _receive(0)
+            # A server may sit idle for any time.
+            job, request = _receive(0, LONGEST_SECONDS)
         except RuntimeError:
             return
         _send(0, job, share.answer(job, request))
@@ -76,17 +92,20 @@ def _send(rank: int, job: int, data: bytes) -> None:
     dist.send(torch.frombuffer(bytearray(data), dtype=torch.uint8), rank)
 
 
-def _receive(rank: int) -> tuple[int, bytes]:
+def _receive(rank: int, seconds: float) -> tuple[int, bytes]:
     header = torch.zeros(2, dtype=torch.int64)
-    dist.recv(header, rank)
+    arrival = dist.irecv(header, rank)
+    assert arrival
+    arrival.wait(timedelta(seconds=seconds))
     data = torch.empty(int(header[1]), dtype=torch.uint8)
     dist.recv(data, rank)
     return int(header[0]), data.numpy().tobytes()
 
 
-def _ask(rank: int, job: int, request: bytes) -> bytes:
-    _send(rank, job, request)
-    return _receive(rank)[1]
+def _ask(rank: int, seconds: float, job: int, request: bytes) -> bytes:
+    with _awaiting(f"rank {rank} to answer", seconds):
+        _send(rank, job, request)
+        return _receive(rank, seconds)[1]
 
 
 class FirstRank(Service):
@@ -95,7 +114,8 @@ class FirstRank(Service):
     @cached_property
     def _stages(self) -> list[Stage]:
         local = _Share(self.checkpoint, self.compute, self.limits)
-        return [Stage(local.answer), *(Stage(partial(_ask, rank)) for rank in range(1, count()))]
+        others = (partial(_ask, rank, self.limits.rank_seconds) for rank in range(1, count()))
+        return [Stage(answer) for answer in (local.answer, *others)]
 
     def prepare(self, cut: Cut) -> None:
         opening = Open(revision=self.checkpoint.revision, job="warm-up", cut=cut, tuning=Tuning())

@@ -1,5 +1,6 @@
 """The jobs of all clients, and the handshake that leads to one."""
 
+import gc
 import logging
 import math
 import threading
@@ -24,7 +25,7 @@ from splitward.server.limits import Limits
 from splitward.server.products import ProductJob
 from splitward.server.trunk import TrunkJob
 from splitward.settings import Cut
-from splitward.wire.frames import Frame
+from splitward.wire.frames import Frame, printable
 from splitward.wire.inference import OpenAttention, OpenModel
 from splitward.wire.messages import PROTOCOL, Delete, Done, Failure, Handshake, Open, Opened
 from splitward.wire.products import OpenProducts
@@ -44,13 +45,16 @@ _OPENINGS: dict[str, type[Handshake]] = {Open.op: Open, **{kind.op: kind for kin
 
 @dataclass
 class _Slot:
-    """A job outlives its connection, so that a client can rejoin it."""
+    """A job outlives its connection, so that a client can rejoin it.
+
+    It never expires under a connection, however long the client works by itself: the link's pings
+    find a client that has died.
+    """
 
     job: Job | None
     opening: Handshake
     holder: "Conversation"
     lock: threading.Lock = field(default_factory=threading.Lock)
-    used: float = field(default_factory=time.monotonic)
 
 
 class Service:
@@ -93,13 +97,11 @@ class Service:
                 if slot:
                     self.delete(slot, "replaced")
                 slot = self._slots[key] = _Slot(
-                    self._start(request, frame, compute), request, holder
+                    self._start_in_room(request, frame, compute), request, holder
                 )
             if slot:
-                with slot.lock:
-                    slot.holder, slot.used = holder, time.monotonic()
-                verb = "rejoined" if request.rejoin else "opened"
-                holder.note(verb, request.job)
+                slot.holder = holder
+                holder.note("rejoined" if request.rejoin else "opened", request.job)
         rejoined = request.rejoin and slot is not None
         return slot, Frame(Opened.op, {"rejoined": rejoined, "dtype": dtype})
 
@@ -117,9 +119,24 @@ class Service:
         self._warm = list(trunk.parameters())
         return trunk
 
+    def _start_in_room(self, request: Handshake, frame: Frame, compute: Compute) -> Job:
+        """Jobs whose clients have gone give up their slot, or their memory, where it is needed."""
+        most, left = self.limits.max_jobs, self._left_for(self.limits.rejoin_seconds)
+        if len(self._slots) >= most:
+            if not left:
+                raise LinkError(f"it is full: all job slots are taken (--max-jobs {most})")
+            self.delete(left.pop(0), "left, and so lost,")
+        try:
+            return self._start(request, frame, compute)
+        except InputError:
+            if not left:
+                raise
+        for slot in left:
+            self.delete(slot, "left, and so lost,")
+        gc.collect()
+        return self._start(request, frame, compute)
+
     def _start(self, request: Handshake, frame: Frame, compute: Compute) -> Job:
-        if len(self._slots) >= self.limits.max_jobs:
-            raise LinkError(f"all {self.limits.max_jobs} job slots are taken; try again later")
         if not isinstance(request, Open):
             host = Host(self.checkpoint, compute, self.limits, self._lanes)
             return _OTHER_JOBS[type(request)](host, frame)
@@ -150,10 +167,13 @@ class Service:
 
     def expire_idle(self) -> None:
         with self._lock:
-            for slot in list(self._slots.values()):
-                idle = time.monotonic() - slot.used
-                if idle > self.limits.idle_seconds and not slot.lock.locked():
-                    self.delete(slot, "left idle, and so lost,")
+            for slot in self._left_for(self.limits.idle_seconds):
+                self.delete(slot, "left idle, and so lost,")
+
+    def _left_for(self, seconds: float) -> list[_Slot]:
+        """The jobs whose client has been gone that long, the longest gone first."""
+        slots = sorted(self._slots.values(), key=lambda slot: slot.holder.ended)
+        return [slot for slot in slots if slot.holder.ended + seconds <= time.monotonic()]
 
 
 class Conversation:
@@ -162,10 +182,19 @@ class Conversation:
     def __init__(self, service: Service, client: str) -> None:
         self._service, self.client = service, client
         self._slot: _Slot | None = None
+        self.ended = math.inf
+        """When its link closed."""
+
+    def end(self) -> None:
+        self.ended = time.monotonic()
 
     def note(self, verb: str, job: str) -> None:
-        level = logging.DEBUG if self.client == _LOCAL else logging.INFO
-        log.log(level, "client %.12s %s job %.12s", self.client, verb, job)
+        self._log(logging.INFO, f"{verb} job {job:.12}")
+
+    def _log(self, level: int, text: str) -> None:
+        # In one process, the user would read each error twice.
+        level = logging.DEBUG if self.client == _LOCAL else level
+        log.log(level, "client %.12s %s", self.client, printable(text))
 
     def answer(self, request: bytes) -> Future[bytes]:
         reply: Future[bytes] = Future()
@@ -174,7 +203,7 @@ class Conversation:
             try:
                 frame = outcome()
             except SplitwardError as error:
-                log.warning("client %.12s: %s", self.client, error)
+                self._log(logging.WARNING, f"was told: {error}")
                 frame = Failure.reporting(error).frame()
             except Exception as error:
                 # One client's request must never end the service for the others.
@@ -200,7 +229,6 @@ class Conversation:
         with slot.lock:
             if (job := slot.job) is None or slot.holder is not self:
                 raise LinkError("this job has expired, or a newer connection has it")
-            slot.used = time.monotonic()
             if request.op != Delete.op:
                 return job.handle(request)
         self._service.delete(slot, "deleted")
@@ -210,7 +238,7 @@ class Conversation:
 class LocalLink:
     """A link to a service in this process: local training, and an attacker's rehearsals."""
 
-    same_machine = True
+    same_machine = is_own = True
 
     def __init__(self, service: Service) -> None:
         self._service, self._conversation = service, service.converse(_LOCAL)
@@ -222,4 +250,4 @@ class LocalLink:
         return str(id(self._service)).encode()
 
     def close(self) -> None:
-        """Nothing is held open."""
+        self._conversation.end()

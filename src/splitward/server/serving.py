@@ -11,11 +11,12 @@ from splitward.model.checkpoint import open_checkpoint
 from splitward.model.compute import Compute
 from splitward.server import ranks
 from splitward.server.limits import Limits
-from splitward.server.service import Service
+from splitward.server.service import Conversation, Service
 from splitward.settings import Cut, DtypeChoice
 from splitward.wire.addresses import split_address
 from splitward.wire.listening import Listener
 from splitward.wire.tls import Identity
+from splitward.wire.waiting import announcing
 
 log = logging.getLogger(__name__)
 
@@ -24,9 +25,9 @@ _GRACE_SECONDS = 2
 
 @contextmanager
 def serve(
-    model: str,
+    model: Path | str,
     address: str,
-    certs: Path,
+    certs: Path | str,
     *,
     cut: Cut | None = None,
     device: str = "auto",
@@ -39,13 +40,14 @@ def serve(
     Under torchrun this is for rank 0, and the others call `ranks.follow`.
     """
     split_address(address)
-    identity, checkpoint = Identity.load(certs, "server"), open_checkpoint(model)
+    identity, checkpoint = Identity.load(certs, "server"), open_checkpoint(str(model))
     compute = Compute.choose(ranks.own_device(device), dtype)
     if attest and ranks.count() > 1:
         raise InputError("attestation covers one machine, and the links between ranks are open")
     kind = ranks.FirstRank if ranks.count() > 1 else Service
     service = kind(checkpoint, compute, limits, attest=attest)
-    service.prepare(cut or Cut.default(checkpoint.blocks))
+    with announcing(f"loading the trunk of {checkpoint.name}"):
+        service.prepare(cut or Cut.default(checkpoint.blocks))
     log.info(
         "serving %s at revision %.12s on %s in %s; %s",
         *(checkpoint.name, checkpoint.revision, service.compute.device),
@@ -67,6 +69,8 @@ def serving(service: Service, address: str, identity: Identity) -> Iterator[str]
         # Room for streams whose end has not been noticed yet.
         streams_per_client=service.limits.max_jobs + 4,
         attested=service.attester.identity if service.attester else None,
+        on_end=Conversation.end,
+        size_remedy="raise the server's --max-message-mb, or lower --micro-batch-tokens",
     )
     stopped = threading.Event()
 

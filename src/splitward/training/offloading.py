@@ -64,9 +64,9 @@ class OffloadEnds(Ends):
         _enter(request_for(crossing))
         return super().outgoing(crossing, ids, layout)
 
-    def logits(self, crossing: Crossing, received: Tensor, layout: Layout, keep: Tensor) -> Tensor:
+    def incoming(self, crossing: Crossing, received: Tensor, layout: Layout) -> Tensor:
         _enter(request_for(crossing))
-        return super().logits(crossing, received, layout, keep)
+        return super().incoming(crossing, received, layout)
 
 
 def offload_trunk(
@@ -109,7 +109,7 @@ class _Lanes(Lanes):
 class _LinkToSelf:
     """Hands a trunk's requests to the job in this process. Only its products go any further."""
 
-    same_machine = True
+    same_machine = is_own = True
 
     def __init__(self, job: TrunkJob, servers: Servers) -> None:
         self._job, self._servers = job, servers

@@ -1,5 +1,6 @@
 """HOST:PORT."""
 
+import ipaddress
 import re
 
 from splitward.errors import InputError
@@ -10,3 +11,13 @@ def split_address(address: str) -> tuple[str, int]:
     if not found or int(found[2]) > 65535:
         raise InputError(f"address {address!r} must be HOST:PORT")
     return found[1], int(found[2])
+
+
+def is_loopback(host: str) -> bool:
+    """Whether dialling `host` stays on this machine, by its spelling alone."""
+    try:
+        address = ipaddress.ip_address(host.strip("[]"))
+    except ValueError:
+        return f".{host}".lower().rstrip(".").endswith(".localhost")
+    address = getattr(address, "ipv4_mapped", None) or address
+    return address.is_loopback or address.is_unspecified

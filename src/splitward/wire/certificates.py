@@ -15,13 +15,18 @@ _HOST = re.compile(
 
 
 def make_certificates(
-    folder: Path,
+    folder: Path | str,
     hosts: Sequence[str] = (),
     *,
     server: str | None = None,
     clients: Sequence[str] = (),
 ) -> list[Path]:
     """Certify `server` for `hosts`, and each of `clients`. With no names: `server` and `client`."""
+    folder = Path(folder)
+    # A string is a sequence too, of its letters.
+    hosts, clients = ([each] if isinstance(each, str) else each for each in (hosts, clients))
+    if any(path.exists() and not path.is_dir() for path in (folder, *folder.parents)):
+        raise InputError(f"{folder} cannot be a folder: a file is in its way")
     if not server and not clients:
         server, clients = "server", ["client"]
     if bool(server) != bool(hosts):

@@ -8,7 +8,7 @@ from splitward.errors import ProtocolError
 # gRPC's own log would repeat, less clearly, each error that we report.
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
-SERVICE, METHOD = "splitward.Server", "Converse"
+SERVICE, METHOD, COMPUTING = "splitward.Server", "Converse", "Computing"
 CHUNK_BYTES = 2**20
 CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", 2 * CHUNK_BYTES),
@@ -21,6 +21,12 @@ CHANNEL_OPTIONS = [
     # Let the next micro-batches arrive while this one is being computed.
     ("grpc.http2.lookahead_bytes", 16 * CHUNK_BYTES),
 ]
+
+
+class Oversized(ProtocolError):
+    def __init__(self, size: int, allowed: int) -> None:
+        super().__init__(f"a frame of {size:,} bytes is over the limit of {allowed:,}")
+        self.size = size
 
 
 def to_chunks(frame: bytes) -> Iterator[bytes]:
@@ -37,7 +43,7 @@ def from_chunks(chunks: Iterable[bytes], limit: Callable[[], int]) -> Iterator[b
             raise ProtocolError("malformed stream: a frame must start with its size in 8 bytes")
         size, allowed = int.from_bytes(announcement, "little"), limit()
         if size > allowed:
-            raise ProtocolError(f"a frame of {size} bytes is over the limit of {allowed}")
+            raise Oversized(size, allowed)
         frame = bytearray()
         while len(frame) < size:
             if (chunk := next(stream, None)) is None:

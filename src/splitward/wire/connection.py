@@ -6,24 +6,24 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Protocol
 
-from splitward.errors import LinkError
 from splitward.wire.frames import MAX_HEADER_BYTES, Frame
 from splitward.wire.messages import Failure
 from splitward.wire.pacing import wait_for_tick
 from splitward.wire.transcript import Recorder
-
-REPLY_TIMEOUT_SECONDS = 1800
 
 
 class Link(Protocol):
     """Carries encoded frames. The server answers them one by one, in order."""
 
     same_machine: bool
+    is_own: bool
+    """Whether the service is this program's own, in its process or a child."""
 
-    def submit(self, request: bytes, reply_limit: int) -> Future[bytes]: ...
+    def submit(self, request: bytes, reply_limit: int) -> Future[bytes]:
+        """A link to another process bounds the wait for this reply."""
 
     def server_key(self) -> bytes:
-        """The same for two links only if they lead to the same server."""
+        """The key of the one server that this link's frames can reach. Ask before sending."""
 
     def close(self) -> None: ...
 
@@ -39,8 +39,11 @@ class Traffic:
 class Connection:
     """Everything that crosses goes through `send`, so a recorder here misses nothing."""
 
-    def __init__(self, dial: Callable[[], Link], recorder: Recorder | None = None) -> None:
-        self._dial, self._recorder = dial, recorder
+    def __init__(
+        self, dial: Callable[[], Link], recorder: Recorder | None = None, *, metered: bool = True
+    ) -> None:
+        """`metered` is whether its bytes count as traffic."""
+        self._dial, self._recorder, self._metered = dial, recorder, metered
         self._link: Link | None = None
         self._exchanges = 0
         self.traffic = Traffic()
@@ -62,29 +65,26 @@ class Connection:
 
         `recorded` says whether a transcript keeps the tensors of the request, and of the reply.
         """
-        self._link = self._link or self._dial()
+        link = self._link = self._link or self._dial()
         data, exchange = request.encode(), self._exchanges
         self._exchanges += 1
         wait_for_tick(self.tick)
         if self._recorder:
             self._recorder.write(exchange, data, time.time(), is_reply=False, whole=recorded[0])
-        self.traffic.sent += len(data)
-        future = self._link.submit(data, reply_bytes + 2 * MAX_HEADER_BYTES)
+        self.traffic.sent += len(data) * self._metered
+        future = link.submit(data, reply_bytes + 2 * MAX_HEADER_BYTES)
         arrival: list[float] = []
         future.add_done_callback(lambda _: arrival.append(time.time()))
 
         def wait() -> Frame:
-            try:
-                reply = future.result(REPLY_TIMEOUT_SECONDS)
-            except TimeoutError:
-                raise LinkError(f"no reply within {REPLY_TIMEOUT_SECONDS} s") from None
-            self.traffic.received += len(reply)
+            reply = future.result()
+            self.traffic.received += len(reply) * self._metered
             frame = Frame.decode(reply)
             if self._recorder:
                 when = min([*arrival, time.time()])
                 self._recorder.write(exchange, reply, when, is_reply=True, whole=recorded[1])
             if frame.op == Failure.op:
-                raise Failure.of(frame).error()
+                raise Failure.of(frame).error(is_own=link.is_own)
             return frame
 
         return wait

@@ -65,6 +65,11 @@ class Frame:
         return value
 
 
+def op_of(encoded: bytes) -> str:
+    """Of a frame that this process encoded, without the cost of parsing it."""
+    return encoded[HEADER_SIZE.size : 64].partition(b'"')[2].partition(b'"')[0].decode()
+
+
 def all_finite(tensor: Tensor) -> bool:
     return tensor.numel() == 0 or all(math.isfinite(end) for end in tensor.detach().aminmax())
 

@@ -1,15 +1,24 @@
 """The server's gRPC end: mutual TLS, health checks, and a conversation for each stream."""
 
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from queue import SimpleQueue
-from typing import Protocol
+from typing import Generic, Protocol, TypeVar
 
-from splitward.errors import InputError, ProtocolError
+from splitward.errors import InputError, ProtocolError, SplitwardError
 from splitward.wire.addresses import split_address
-from splitward.wire.chunks import CHANNEL_OPTIONS, METHOD, SERVICE, from_chunks, to_chunks
+from splitward.wire.chunks import (
+    CHANNEL_OPTIONS,
+    COMPUTING,
+    METHOD,
+    SERVICE,
+    Oversized,
+    from_chunks,
+    to_chunks,
+)
 from splitward.wire.messages import Failure
 from splitward.wire.tls import Identity, fingerprint
 
@@ -19,32 +28,49 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc  # isort: skip
 # A client that does not read its replies is not read from either.
 _MOST_UNANSWERED = 8
 _MOST_STREAMS = 256
+# A process counts as computing if it uses this much CPU time while it is watched.
+_WATCH_SECONDS, _COMPUTING_SECONDS = 2.0, 0.1
+# An announcement of more is no frame's size.
+_LARGEST_FRAME = 2**39
 
 
 class Conversation(Protocol):
     def answer(self, request: bytes) -> Future[bytes]: ...
 
 
-class Listener:
-    """Serves from the moment it is made. `converse` gets each client's fingerprint."""
+Held = TypeVar("Held", bound=Conversation)
+
+
+class Listener(Generic[Held]):
+    """Serves from the moment it is made. `converse` gets each client's fingerprint.
+
+    `on_end` is told when a stream has ended. `size_remedy` follows the refusal of a large frame.
+    """
 
     def __init__(
         self,
         address: str,
         identity: Identity,
-        converse: Callable[[str], Conversation],
+        converse: Callable[[str], Held],
         *,
         max_frame_bytes: int,
         streams_per_client: int,
         attested: Identity | None = None,
+        on_end: Callable[[Held], None] = lambda conversation: None,
+        size_remedy: str = "",
     ) -> None:
         host, _ = split_address(address)
         self._converse, self._max_frame_bytes = converse, max_frame_bytes
+        self._on_end, self._size_remedy = on_end, size_remedy
         self._streams: defaultdict[str, threading.Semaphore] = defaultdict(
             lambda: threading.Semaphore(streams_per_client)
         )
         handler = grpc.method_handlers_generic_handler(
-            SERVICE, {METHOD: grpc.stream_stream_rpc_method_handler(self._stream)}
+            SERVICE,
+            {
+                METHOD: grpc.stream_stream_rpc_method_handler(self._stream),
+                COMPUTING: grpc.unary_unary_rpc_method_handler(_computing),
+            },
         )
         self._server = grpc.server(
             ThreadPoolExecutor(_MOST_STREAMS),
@@ -75,13 +101,21 @@ class Listener:
         client = fingerprint(context.auth_context()["x509_pem_cert"][0])
         if not self._streams[client].acquire(blocking=False):
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "this client has too many streams")
+        conversation = self._converse(client)
+        ended: Future[bytes] = Future()
         try:
-            yield from self._answer(self._converse(client), chunks)
+            if context.add_callback(lambda: ended.set_result(b"")):
+                yield from self._answer(conversation, chunks, ended)
         finally:
             self._streams[client].release()
+            self._on_end(conversation)
 
-    def _answer(self, conversation: Conversation, chunks: Iterator[bytes]) -> Iterator[bytes]:
+    def _answer(
+        self, conversation: Held, chunks: Iterator[bytes], ended: Future[bytes]
+    ) -> Iterator[bytes]:
+        """Returns once the stream has `ended`, even if a request is stuck."""
         replies: SimpleQueue[Future[bytes] | None] = SimpleQueue()
+        ended.add_done_callback(lambda _: replies.put(None))
         room = threading.Semaphore(_MOST_UNANSWERED)
 
         def read() -> None:
@@ -92,7 +126,7 @@ class Listener:
             except ProtocolError as error:
                 # The stream has lost its framing, so this is its last reply.
                 refusal: Future[bytes] = Future()
-                refusal.set_result(Failure.reporting(error).frame().encode())
+                refusal.set_result(Failure.reporting(self._explained(error)).frame().encode())
                 replies.put(refusal)
             except grpc.RpcError:
                 pass  # The client has gone.
@@ -102,7 +136,24 @@ class Listener:
         threading.Thread(target=read, daemon=True).start()
         try:
             for reply in iter(replies.get, None):
+                if reply not in wait([reply, ended], return_when=FIRST_COMPLETED).done:
+                    return
                 yield from to_chunks(reply.result())
                 room.release()
         finally:
             room.release(_MOST_UNANSWERED)
+
+    def _explained(self, error: ProtocolError) -> SplitwardError:
+        if self._size_remedy and isinstance(error, Oversized) and error.size < _LARGEST_FRAME:
+            return InputError(f"{error}; {self._size_remedy}")
+        return error
+
+
+def _computing(request: bytes, context: grpc.ServicerContext) -> bytes:
+    """One byte if this process is at work, by which a client tells a slow step from a stuck one."""
+    enough, until = time.process_time() + _COMPUTING_SECONDS, time.monotonic() + _WATCH_SECONDS
+    while time.process_time() < enough:
+        if time.monotonic() > until:
+            return b""
+        time.sleep(_COMPUTING_SECONDS)
+    return b"1"

@@ -7,6 +7,7 @@ from pydantic import Field
 from splitward.errors import InputError, LinkError, ProtocolError, SplitwardError
 from splitward.settings import Cut, DtypeChoice, Tuning
 from splitward.wire.frames import Message, printable
+from splitward.wire.waiting import Busy
 
 PROTOCOL = 1
 
@@ -119,8 +120,10 @@ class Failure(Message):
         kind = next(kind for kind, raised in _FAILURES.items() if isinstance(error, raised))
         return cls.model_validate({"kind": kind, "reason": str(error)})
 
-    def error(self) -> SplitwardError:
-        return _FAILURES[self.kind](f"the server says: {printable(self.reason)}")
+    def error(self, *, is_own: bool = False) -> SplitwardError:
+        """`is_own` if the service is part of this program, and so no other party."""
+        raised = Busy if self.kind == "busy" else _FAILURES[self.kind]
+        return raised(("" if is_own else "the server says: ") + printable(self.reason))
 
 
 _FAILURES: dict[str, type[SplitwardError]] = {

@@ -2,15 +2,16 @@
 
 import datetime
 import ipaddress
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal, Self, TypeVar
 
 from cryptography import x509
-from cryptography.exceptions import InvalidSignature
+from cryptography.exceptions import InternalError, InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from splitward.errors import InputError
@@ -18,6 +19,17 @@ from splitward.files import open_private, private_dir
 
 _FILES = {"key": "key.pem", "certificate": "certificate.pem", "authority": "authority.pem"}
 _AUTHORITY_DAYS, _PARTY_DAYS = 3650, 825
+_MAX_FILE_BYTES = 2**20
+_MALFORMED = (
+    ValueError,
+    TypeError,
+    InternalError,
+    InvalidSignature,
+    UnsupportedAlgorithm,
+    x509.InvalidVersion,
+)
+
+Parsed = TypeVar("Parsed")
 
 
 @dataclass(frozen=True)
@@ -57,25 +69,24 @@ class Identity:
         return type(self)(_pem(key), certificate, self.certificate)
 
     @classmethod
-    def load(cls, folder: Path, role: Literal["server", "client", "authority"]) -> Self:
-        try:
-            identity = cls(**{part: (folder / name).read_bytes() for part, name in _FILES.items()})
-            key = serialization.load_pem_private_key(identity.key, None)
-            certificate = x509.load_pem_x509_certificate(identity.certificate)
-            authority = x509.load_pem_x509_certificate(identity.authority)
-        except (OSError, ValueError, TypeError):
-            raise InputError(
-                f"{folder} does not hold a readable {', '.join(_FILES.values())}; give the "
-                f"{role} folder that `splitward certs` wrote"
-            ) from None
+    def load(cls, folder: Path | str, role: Literal["server", "client", "authority"]) -> Self:
+        folder = Path(folder)
+        key_pem, key = _read(folder / _FILES["key"], role, _parse_key)
+        own_pem, certificate = _read(folder / _FILES["certificate"], role, _parse_certificate)
+        authority_pem, authority = _read(folder / _FILES["authority"], role, _parse_authority)
+        identity = cls(key_pem, own_pem, authority_pem)
         if key.public_key() != certificate.public_key():
-            raise InputError(f"the key in {folder} does not belong to its certificate")
-        if _role(certificate) != role:
-            raise InputError(f"{folder} is a {_role(certificate)}'s folder; give the {role}'s")
+            raise InputError(
+                f"key.pem in {folder} is not certificate.pem's key: one is damaged, or another's"
+            )
         try:
             certificate.verify_directly_issued_by(authority)
-        except (InvalidSignature, ValueError, TypeError):
-            raise InputError(f"the certificate in {folder} is from another authority") from None
+        except _MALFORMED:
+            raise InputError(
+                f"{folder / _FILES['certificate']} is damaged, or is from another authority"
+            ) from None
+        if _role(certificate) != role:
+            raise InputError(f"{folder} is a {_role(certificate)}'s folder; give the {role}'s")
         if certificate.not_valid_after_utc < datetime.datetime.now(datetime.UTC):
             raise InputError(f"the certificate in {folder} has expired; run `splitward certs`")
         return identity
@@ -89,6 +100,55 @@ class Identity:
 
 def fingerprint(certificate: bytes) -> str:
     return x509.load_pem_x509_certificate(certificate).fingerprint(hashes.SHA256()).hex()
+
+
+def public_key(certificate: bytes) -> bytes:
+    key = x509.load_pem_x509_certificate(certificate).public_key()
+    return key.public_bytes(
+        serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo
+    )
+
+
+def tls_failure(address: str, details: str) -> InputError:
+    return InputError(
+        f"TLS with {address} failed. Both parties need folders from the same `splitward certs` "
+        f"authority, made with this address as --host ({details})"
+    )
+
+
+def _read(path: Path, role: str, parse: Callable[[bytes], Parsed]) -> tuple[bytes, Parsed]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MAX_FILE_BYTES)
+        # TLS takes it as text.
+        return content, parse(content.decode("ascii").encode())
+    except OSError as error:
+        raise InputError(
+            f"cannot read {path} ({error.strerror}); give the {role} folder that `splitward "
+            "certs` wrote"
+        ) from None
+    except _MALFORMED:
+        raise InputError(
+            f"{path} is damaged, or is not as `splitward certs` wrote it; restore it from a copy"
+        ) from None
+
+
+def _parse_key(pem: bytes) -> PrivateKeyTypes:
+    return serialization.load_pem_private_key(pem, None)
+
+
+def _parse_certificate(pem: bytes) -> x509.Certificate:
+    certificate = x509.load_pem_x509_certificate(pem)
+    certificate.public_key()  # Parsed only on use.
+    return certificate
+
+
+def _parse_authority(pem: bytes) -> x509.Certificate:
+    """Damage to any field of a root breaks its signature on itself."""
+    authority = _parse_certificate(pem)
+    if authority.subject == authority.issuer:
+        authority.verify_directly_issued_by(authority)
+    return authority
 
 
 def _role(certificate: x509.Certificate) -> str:

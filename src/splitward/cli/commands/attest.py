@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from splitward.errors import InputError
+from splitward.wire.waiting import LONGEST_SECONDS, Waits
 
 _COLOURS = {"passed": "green", "unchecked": "yellow", "failed": "bold red"}
 
@@ -33,6 +34,10 @@ def command(
     token: Annotated[
         Path | None, typer.Option(help="A token from NVIDIA's attestation service.")
     ] = None,
+    reply_seconds: Annotated[
+        float,
+        typer.Option(min=0.001, max=LONGEST_SECONDS, help="The longest wait for the server."),
+    ] = 120,
     as_json: Annotated[bool, typer.Option("--json", help="One JSON object.")] = False,
 ) -> None:
     """Verify a confidential GPU. Exits with 0 if attested, 1 if a level failed, 3 if unchecked."""
@@ -49,7 +54,8 @@ def command(
         from splitward.attestation.handshake import attest_server
         from splitward.wire.tls import Identity
 
-        appraisal = attest_server(server, Identity.load(certs, "client"), rules).appraisal
+        identity = Identity.load(certs, "client")
+        appraisal = attest_server(server, identity, rules, waits=Waits(reply_seconds)).appraisal
     elif (evidence or (token and not chain)) and not (server or certs):
         if nonce is not None and not re.fullmatch(r"[0-9a-fA-F]{64}", nonce):
             raise InputError("--nonce must be 64 hexadecimal digits")
