@@ -1,6 +1,5 @@
 """One GPU's evidence, in the JSON that NVIDIA's tools write."""
 
-import json
 from base64 import b64encode
 from pathlib import Path
 from typing import Self
@@ -8,6 +7,7 @@ from typing import Self
 from pydantic import Base64Bytes, BaseModel, ConfigDict, Field
 
 from splitward.attestation.policy import read_small
+from splitward.data.limits import load_json
 from splitward.errors import InputError
 from splitward.settings import validated
 
@@ -50,8 +50,8 @@ def read_evidence(path: Path, chain: Path | None = None) -> list[Evidence]:
 
 def read_json(path: Path, remedy: str) -> dict[str, object] | list[object]:
     try:
-        values = json.loads(read_small(path))
-    except (ValueError, RecursionError) as error:
+        values = load_json(read_small(path))
+    except ValueError as error:
         raise InputError(f"{path} is not JSON ({error}); {remedy}") from None
     if not isinstance(values, dict | list):
         raise InputError(f"{path} is not a JSON list or object; {remedy}")

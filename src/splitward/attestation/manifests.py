@@ -1,6 +1,5 @@
 """NVIDIA's signed reference manifests, which say what a driver and a VBIOS should measure."""
 
-import json
 import re
 from base64 import b64decode
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ from splitward.attestation.certificates import Chain, name_of, reading, verify_c
 from splitward.attestation.gpu_report import Fact, GpuReport
 from splitward.attestation.levels import Failed, Unchecked
 from splitward.attestation.policy import Policy, read_small
+from splitward.data.limits import load_json
 
 _HASH = "{http://www.w3.org/2001/04/xmlenc#sha384}Hash"
 # With its video decoder off, a GPU does not measure that decoder's firmware.
@@ -52,7 +52,7 @@ def find_manifest(identifier: str, policy: Policy, root: str) -> Manifest:
     address = f"{str(policy.manifest_service).rstrip('/')}/{identifier}"
     reply = policy.fetch(f"the manifest {identifier}", Request(address))
     try:
-        document = b64decode(json.loads(reply)["rim"])
+        document = b64decode(load_json(reply)["rim"])
     except (ValueError, KeyError, TypeError):
         raise Unchecked(f"the service's answer for {identifier} holds no manifest") from None
     return read_manifest(document, root)

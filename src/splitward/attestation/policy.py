@@ -1,7 +1,6 @@
 """What a verifier trusts: the makers' roots, which are fixed, and the user's own policy."""
 
 import time
-import tomllib
 from dataclasses import dataclass
 from http.client import HTTPException
 from pathlib import Path
@@ -12,6 +11,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 from pydantic import Field, HttpUrl
 
 from splitward.attestation.levels import Unchecked
+from splitward.data.limits import load_toml
 from splitward.errors import InputError
 from splitward.settings import Strict, validated
 from splitward.wire.addresses import is_loopback
@@ -68,7 +68,7 @@ class Policy(Strict):
     def load(cls, path: Path | str) -> Self:
         path = Path(path)
         try:
-            values = tomllib.loads(read_small(path).decode("utf-8-sig"))
+            values = load_toml(read_small(path).decode("utf-8-sig"))
         except ValueError as error:
             raise InputError(f"{path} is not a TOML file in UTF-8: {error}") from None
         policy = validated(cls, values, str(path))

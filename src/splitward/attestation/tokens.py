@@ -1,7 +1,6 @@
 """The signed verdict of NVIDIA's remote attestation service."""
 
 import hashlib
-import json
 from typing import Any
 from urllib.request import Request
 
@@ -9,6 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from splitward.attestation.levels import Failed, Unchecked
 from splitward.attestation.policy import Policy
+from splitward.data.limits import load_json
 
 _BUNDLE = TypeAdapter(tuple[tuple[str, str], dict[str, str]])
 _DIGESTS = TypeAdapter(dict[str, tuple[str, tuple[str, str]]])
@@ -88,7 +88,7 @@ def _keys(policy: Policy, issuer: str) -> Any:
 
     served = policy.fetch("NVIDIA's signing keys", Request(f"{issuer}/.well-known/jwks.json"))
     try:
-        return jwt.PyJWKSet(json.loads(served)["keys"])
+        return jwt.PyJWKSet(load_json(served)["keys"])
     except (jwt.PyJWTError, ValueError, KeyError, TypeError):
         raise Unchecked("the service's answer holds no signing keys") from None
 

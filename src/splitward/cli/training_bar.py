@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich import progress as bars
-from rich.console import Console
 from rich.filesize import decimal
 
+from splitward.cli.console import Console
 from splitward.client.loop import Progress
 
 _LINE_SECONDS = 10

@@ -4,12 +4,14 @@ import secrets
 from dataclasses import dataclass
 
 from splitward.errors import InputError
+from splitward.plurals import counted
 
 MOST_SHARE, LEAST_SHARE = 0.03, 0.002
 """The default's range. The floor holds whatever a server does to the timings."""
 BUDGET = 0.07
 """Of training time, for checks. Committing takes a little more."""
 MOST_DODGES = 2
+_BAD_STEPS = 100
 
 _RANDOM = secrets.SystemRandom()
 
@@ -52,9 +54,17 @@ class Schedule:
         self._charged_seconds += computing + min(fetching, fair)
 
     def summary(self) -> str:
-        share = self._summed_shares / max(1, self.steps)
+        done = (
+            f"checked {self.checks} of {counted(self.steps, 'step')} in {self.check_seconds:.1f} s"
+        )
+        if self.checks >= self.steps:
+            return f"{done}, and {'it' if self.steps == 1 else 'all'} passed"
+        share = self._summed_shares / self.steps
+        chance = f"{done}, and found no fault there. Each step's chance was {share:.1%}"
+        if self.steps <= _BAD_STEPS:
+            return chance
+        caught = min(0.99, 1 - (1 - share) ** _BAD_STEPS)
         return (
-            f"checked {self.checks} of {self.steps} steps in {self.check_seconds:.1f} s, and all "
-            f"passed. Each step's chance was {share:.1%}, so 100 bad steps would have been caught "
-            f"with probability {1 - (1 - share) ** 100:.0%}"
+            f"{chance}, so {_BAD_STEPS} bad steps would have been caught with probability "
+            f"{caught:.0%}{' or more' * (caught == 0.99)}"
         )

@@ -8,6 +8,7 @@ from splitward.settings import Strict
 from splitward.wire.waiting import LONGEST_SECONDS, Waits
 
 RETRY_SECONDS, LEAST_STALL_SECONDS = 120.0, 60.0
+_MOST = 10**12
 
 
 class Remote(Strict):
@@ -48,14 +49,20 @@ class Remote(Strict):
 
 
 class RunOptions(Strict):
-    holdout: int = Field(default=0, ge=0, description="Records to set aside for evaluation.")
+    holdout: int = Field(
+        default=0, ge=0, le=_MOST, description="Records to set aside for evaluation."
+    )
     eval_data: Path | None = Field(default=None, description="A file of records for evaluation.")
     eval_every: int | None = Field(
-        default=None, ge=1, description="Steps between evaluations. There is one at the end."
+        default=None,
+        ge=1,
+        le=_MOST,
+        description="Steps between evaluations. There is one at the end.",
     )
     checkpoint_every: int | None = Field(
         default=None,
         ge=1,
+        le=_MOST,
         description="Steps between checkpoints. By default 30 s apart, or more on a slow link.",
     )
     check_share: float | None = Field(
@@ -64,4 +71,11 @@ class RunOptions(Strict):
         le=1,
         description="The share of a server's steps to recompute here; 0 for none. By default "
         "0.03, or less where that would cost over a tenth of the time.",
+    )
+    max_copies: int = Field(
+        default=1,
+        ge=1,
+        le=1000,
+        description="How many different noisy messages a server may get in place of one. More "
+        "than 1 is needed only to go on after a server has cheated.",
     )

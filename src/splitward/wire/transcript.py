@@ -15,8 +15,8 @@ from typing import Annotated, Literal, Self
 from zlib import crc32
 
 from pydantic import Field
-from pydantic_core import from_json
 
+from splitward.data.limits import load_json
 from splitward.errors import InputError
 from splitward.files import write_private
 from splitward.settings import Cut, Strict, validated
@@ -174,7 +174,7 @@ def _read_contents(folder: Path) -> _Contents:
     what = f"{path} is damaged, or is not a transcript's"
     try:
         with naming_damage(path), path.open("rb") as file:
-            values = from_json(file.read(_MAX_MANIFEST_BYTES))
+            values = load_json(file.read(_MAX_MANIFEST_BYTES))
     except ValueError:
         values = None
     if not isinstance(values, dict):

@@ -1,11 +1,13 @@
+import json
 import re
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from splitward.client.options import Remote
 from splitward.errors import InputError
-from splitward.wire.waiting import LONGEST_SECONDS, Waits
+from splitward.settings import validated
 
 _COLOURS = {"passed": "green", "unchecked": "yellow", "failed": "bold red"}
 
@@ -36,18 +38,19 @@ def command(
     ] = None,
     reply_seconds: Annotated[
         float,
-        typer.Option(min=0.001, max=LONGEST_SECONDS, help="The longest wait for the server."),
+        typer.Option(help="The longest wait for the server."),
     ] = 120,
     as_json: Annotated[bool, typer.Option("--json", help="One JSON object.")] = False,
 ) -> None:
     """Verify a confidential GPU. Exits with 0 if attested, 1 if a level failed, 3 if unchecked."""
-    from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
     from splitward.attestation.appraising import appraise_files
     from splitward.attestation.policy import Policy
+    from splitward.cli.console import Console
 
+    waits = validated(Remote, {"reply_seconds": reply_seconds}, "bad option").waits
     rules = Policy.load(policy) if policy else Policy()
     rules = rules.model_copy(update={"online": online or rules.online})
     if server and certs and not (evidence or token or nonce or chain):
@@ -55,7 +58,7 @@ def command(
         from splitward.wire.tls import Identity
 
         identity = Identity.load(certs, "client")
-        appraisal = attest_server(server, identity, rules, waits=Waits(reply_seconds)).appraisal
+        appraisal = attest_server(server, identity, rules, waits=waits).appraisal
     elif (evidence or (token and not chain)) and not (server or certs):
         if nonce is not None and not re.fullmatch(r"[0-9a-fA-F]{64}", nonce):
             raise InputError("--nonce must be 64 hexadecimal digits")
@@ -65,7 +68,7 @@ def command(
         raise InputError("give either files (EVIDENCE, --token) or --server with --certs")
 
     if as_json:
-        print(appraisal.model_dump_json(indent=2))
+        print(json.dumps(appraisal.model_dump(mode="json"), indent=2))
     else:
         table = Table("Level", "Result", box=None)
         table.add_column("Detail", overflow="fold")

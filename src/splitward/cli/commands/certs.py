@@ -3,6 +3,8 @@ from typing import Annotated
 
 import typer
 
+from splitward.cli.early import check_flags
+
 
 def command(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to keep them.")],
@@ -18,6 +20,8 @@ def command(
     ] = None,
 ) -> None:
     """Make certificates for mutual TLS: DIR/server and DIR/client, or further named parties."""
+    check_flags(outputs=[folder])
+
     from splitward.wire.certificates import make_certificates
 
     for path in make_certificates(folder, host or (), server=server, clients=client or ()):

@@ -10,9 +10,11 @@ from typing import Annotated
 
 import typer
 
+from splitward.cli.early import check_flags
 from splitward.cli.options import ConfigFile, flags_from
 from splitward.server.limits import Limits
 from splitward.settings import DEFAULT_MODEL, Cut, DtypeChoice
+from splitward.wire.addresses import split_address
 
 _GRACE_SECONDS = 4
 
@@ -40,6 +42,8 @@ def command(
     for handler in logging.getLogger("splitward").handlers:
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     first_cut = Cut.parse(cut) if cut else None
+    split_address(listen)
+    check_flags(inputs=[certs], model=model, device=device)
 
     def work(stop: threading.Event) -> None:
         from splitward.server import ranks
