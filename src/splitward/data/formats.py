@@ -1,27 +1,36 @@
 """Files to rows, one at a time. Each row comes with its line, where the format has lines."""
 
 import csv
-import gzip
 import io
 import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from decimal import Decimal
-from itertools import islice, product, zip_longest
-from pathlib import Path
-from typing import IO, Any, cast
+from functools import partial
+from itertools import islice
+from typing import IO, Any
 
-import ijson
-
+from splitward.data.json_stream import JsonStream
+from splitward.data.limits import (
+    LONGEST_RECORD,
+    MOST_COLUMNS,
+    TOO_LONG,
+    LimitError,
+    decode_json,
+    exact_number,
+    load_json,
+)
 from splitward.data.records import Columns
-from splitward.data.shapes import NoColumnsError, RowError, find_shape, listed, to_record
+from splitward.data.shapes import NoColumnsError, RowError, find_shape, to_record
 
 Rows = Iterator[tuple[int | None, Any]]
 
 HEADER_WITHIN_LINES = 50
-_LONGEST_FIRST_LINE = 1 << 24
-# Numbers keep their spelling, as they do in ijson, and a raw tab in a string is a tab.
-_decode = json.JSONDecoder(parse_float=Decimal, strict=False).decode
+_LOOK_AHEAD = 1 << 22
+"""Characters that are read to find a header, or an object's list of records."""
+_BATCH_ROWS, _BATCH_BYTES = 256, 1 << 27
+# Numbers keep their digits, and a raw tab in a string is a tab.
+_DECODER = json.JSONDecoder(parse_float=exact_number, strict=False)
 _WRAPPER_KEYS = {"data", "records", "rows", "examples", "items", "instances", "train"}
 
 
@@ -35,151 +44,247 @@ class LineError(RowError):
         self.line = line
 
 
-def _open_bytes(path: Path) -> IO[bytes]:
-    return cast(IO[bytes], gzip.open(path)) if path.suffix.lower() == ".gz" else path.open("rb")
-
-
-def _open_text(path: Path) -> io.TextIOWrapper:
-    file = _open_bytes(path)
+def _as_text(file: IO[bytes]) -> io.TextIOWrapper:
     encoding = json.detect_encoding(file.read(4))  # UTF-8, -16 or -32, with or without a BOM
     file.seek(0)
     return io.TextIOWrapper(file, encoding)
 
 
-def text_rows(path: Path, columns: Columns) -> Rows:
-    with _open_text(path) as file:
-        for number, line in enumerate(file, 1):
-            if line.strip():
-                yield number, line.rstrip()
+def _lines(file: IO[str]) -> Iterator[tuple[int, str]]:
+    """Numbered lines. No more of one is read than shows it to be over the limit."""
+    for number, line in enumerate(iter(partial(file.readline, LONGEST_RECORD + 1), ""), 1):
+        if len(line) > LONGEST_RECORD and line[-1] != "\n":
+            raise LineError(number, TOO_LONG)
+        yield number, line
 
 
-def parquet_rows(path: Path, columns: Columns) -> Rows:
+def text_rows(source: IO[bytes], columns: Columns) -> Rows:
+    with _as_text(source) as file:
+        for number, line in _lines(file):
+            if line := line.lstrip("\ufeff").rstrip():
+                yield number, line
+
+
+def parquet_rows(source: IO[bytes], columns: Columns) -> Rows:
     import pyarrow
     from pyarrow import parquet
 
+    options = {"buffer_size": 1 << 20, "pre_buffer": False, "page_checksum_verification": True}
     try:
-        with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            shape = find_shape(tuple(file.schema_arrow.names), columns)
-            used = [name for name in vars(shape).values() if name is not None]
-            for batch in file.iter_batches(1024, columns=used):
-                yield from ((None, row) for row in batch.to_pylist())
-    except pyarrow.ArrowException:
-        raise FileError("it is not a Parquet file, or is damaged") from None
+        with parquet.ParquetFile(source.name, **options) as file:
+            used = find_shape(tuple(file.schema_arrow.names), columns).names
+            for group in range(file.num_row_groups):
+                stored = file.metadata.row_group(group)
+                found = 0
+                for batch in file.iter_batches(_batch_size(stored, used), [group], used):
+                    found += len(batch)
+                    if batch.nbytes > LONGEST_RECORD:
+                        yield from _one_by_one(batch)
+                    else:
+                        yield from ((None, row) for row in batch.to_pylist())
+                if found != stored.num_rows:
+                    raise pyarrow.ArrowInvalid
+    except LimitError:
+        raise
+    except (pyarrow.ArrowException, OSError, ValueError, ArithmeticError):
+        raise FileError("it is not a Parquet file, or is damaged or nested too deeply") from None
 
 
-def json_rows(path: Path, columns: Columns) -> Rows:
+def _batch_size(group: Any, used: list[str]) -> int:
+    """How many rows of a Parquet row group to unpack at once, by the sizes that it declares."""
+    size = shared = 1.0
+    for chunk in map(group.column, range(group.num_columns)):
+        if any(f"{chunk.path_in_schema}.".startswith(f"{name}.") for name in used):
+            size += max(chunk.total_uncompressed_size, chunk.num_values)
+            if chunk.has_dictionary_page:
+                packed = chunk.data_page_offset - chunk.dictionary_page_offset
+                shared += abs(packed * chunk.total_uncompressed_size / chunk.total_compressed_size)
+    mean = size / max(group.num_rows, 1)
+    if mean > 2 * LONGEST_RECORD:
+        raise LimitError(TOO_LONG)
+    # A dictionary stores a value once, so each row could be as large as the whole dictionary.
+    return int(max(1, min(_BATCH_ROWS, _BATCH_BYTES / max(mean, shared))))
+
+
+def _one_by_one(batch: Any) -> Rows:
+    for index in range(len(batch)):
+        row = batch.slice(index, 1)
+        if row.nbytes > LONGEST_RECORD:
+            raise LimitError(TOO_LONG)
+        yield None, row.to_pylist()[0]
+
+
+def json_rows(source: IO[bytes], columns: Columns) -> Rows:
     """JSON Lines, an array, or an object that wraps an array, whatever the file's suffix."""
-    with _open_text(path) as file:
-        prefix = _records_prefix(file, columns)
+    with _as_text(source) as file:
+        lines = iter(partial(file.readline, _LOOK_AHEAD), "")
+        first = next(filter(None, (line.lstrip("\ufeff").strip() for line in lines)), "")
+        wrapper = None
+        if first.startswith("{") and not _is_record(first, columns):
+            file.seek(0)
+            wrapper = _wrapper_key(JsonStream(file, _DECODER), columns)
         file.seek(0)
-        if prefix is None:
+        spread = first.startswith("[") or (first.startswith("{") and not first.endswith("}"))
+        if wrapper is None and not spread:
             yield from _json_lines(file)
             return
+        stream = JsonStream(file, _DECODER)
         try:
-            for row in ijson.items(_Utf8(file), prefix, multiple_values=True):
-                yield None, row
-        except ijson.JSONError as error:
-            # The lines after the parser's first quote the file.
-            cause = error.args[0] if isinstance(error.args[0], str) else "a bad character"
-            raise RowError(f"invalid JSON ({cause.splitlines()[0].rstrip('.')})") from None
+            while opening := stream.peek():
+                if opening == "[":
+                    rows = stream.items()
+                else:
+                    rows = _unwrapped(stream, wrapper) if wrapper else iter([stream.value()])
+                for row in rows:
+                    yield None, row
+        except json.JSONDecodeError as error:
+            raise RowError(f"invalid JSON ({_cause(error)})") from None
 
 
-class _Utf8:
-    """A text file as the UTF-8 bytes that ijson reads."""
-
-    def __init__(self, file: IO[str]) -> None:
-        self._file = file
-
-    def read(self, size: int) -> bytes:
-        return self._file.read(size).encode()
-
-
-def _records_prefix(file: IO[str], columns: Columns) -> str | None:
-    """Where ijson finds the records, or None for one record a line."""
-    lines = iter(lambda: file.readline(_LONGEST_FIRST_LINE), "")
-    first = next(filter(None, map(str.strip, lines)), "")
-    if first.startswith("["):
-        return "item"
+def _is_record(line: str, columns: Columns) -> bool:
     with suppress(ValueError, RowError):
-        to_record(_decode(first), columns)
-        return None
-    file.seek(0)
-    with suppress(ijson.JSONError):  # reported, with its place, when the records are read
-        for prefix, event, _ in ijson.parse(_Utf8(file), multiple_values=True):
-            key, _, inside = prefix.partition(".")
-            if event == "start_map" and inside == "item" and key.lower() in _WRAPPER_KEYS:
-                return str(prefix)
-            if not prefix and event not in ("start_map", "map_key"):
+        return line.endswith("}") and bool(to_record(load_json(line, _DECODER), columns))
+    return False
+
+
+def _wrapper_key(stream: JsonStream, columns: Columns) -> str | None:
+    """The key of the first object's list of records, unless that object is itself a record."""
+    names, wrapper = [], None
+    with suppress(ValueError):  # reported, with its place, when the records are read
+        for key in stream.keys():  # noqa: SIM118
+            names.append(key)
+            for item in _items_or_nothing(stream):
+                if wrapper is None and isinstance(item, dict) and key.lower() in _WRAPPER_KEYS:
+                    wrapper = key
+                if wrapper and stream.position > _LOOK_AHEAD:
+                    break
+            if stream.position > _LOOK_AHEAD and (wrapper or len(names) > MOST_COLUMNS):
                 break
-    return "" if first.startswith("{") and not first.endswith("}") else None
+    with suppress(RowError):
+        # Beside a list of records, a "text" is more likely their description.
+        if find_shape(tuple(names), columns).text is None:
+            return None
+    return wrapper
+
+
+def _items_or_nothing(stream: JsonStream) -> Iterator[Any]:
+    """Pass the next value, an item at a time if it is an array."""
+    if stream.peek() == "[":
+        yield from stream.items()
+    else:
+        stream.value()
+
+
+def _unwrapped(stream: JsonStream, wrapper: str) -> Iterator[Any]:
+    found = False
+    for key in stream.keys():  # noqa: SIM118
+        wanted = key == wrapper and stream.peek() == "["
+        found |= wanted
+        for item in _items_or_nothing(stream):
+            if wanted:
+                yield item
+    if not found:
+        raise RowError(f"the first object lists its records under {wrapper!r}, and this one not")
 
 
 def _json_lines(file: IO[str]) -> Rows:
-    for number, line in enumerate(file, 1):
+    for number, line in _lines(file):
         # Files joined end to end keep their byte-order marks.
         if line := line.lstrip("\ufeff").strip():
             try:
-                yield number, _decode(line)
+                row, end = decode_json(_DECODER, line)
+                if end < len(line):
+                    raise json.JSONDecodeError("Extra data", line, end)
             except json.JSONDecodeError as error:
-                cause = f"invalid JSON at column {error.colno} ({error.msg.removesuffix(' at')})"
+                cause = f"invalid JSON at column {error.colno} ({_cause(error)})"
                 raise LineError(number, cause) from None
+            except LimitError as error:
+                raise LineError(number, str(error)) from None
+            yield number, row
 
 
-def table_rows(path: Path, columns: Columns) -> Rows:
+def _cause(error: json.JSONDecodeError) -> str:
+    return error.msg.removesuffix(" at").removesuffix(" starting")
+
+
+def table_rows(source: IO[bytes], columns: Columns) -> Rows:
     csv.field_size_limit(2**31 - 1)
-    with _open_text(path) as file:
-        skipped, delimiter, header = _find_header(list(islice(file, HEADER_WITHIN_LINES)), columns)
+    with _as_text(source) as file:
+        skipped, delimiter, header = _find_header(
+            islice(_lines(file), HEADER_WITHIN_LINES), columns
+        )
         file.seek(0)
+        line, length = skipped + 1, 0
+
+        def counted_lines() -> Iterator[str]:
+            nonlocal length
+            for _, text in islice(_lines(file), skipped, None):
+                length += len(text)
+                if length > LONGEST_RECORD + 1:
+                    raise LineError(line, f"{TOO_LONG}; is a quoted cell left open?")
+                yield text
+
         rows = csv.reader(
-            islice(file, skipped, None),
+            counted_lines(),
             delimiter=delimiter,
             skipinitialspace=any(name.startswith(" ") for name in header[1:]),
             strict=True,
         )
         width = max(n for n, name in enumerate(header, 1) if name.strip())
-        line = skipped + 1
+        places = {name: place for place, name in enumerate(header)}
+        used = [(name, places[name]) for name in find_shape(tuple(places), columns).names]
         try:
             for cells in rows:
                 if "".join(cells).strip() and cells != header:
-                    if "".join(cells[len(header) :]).strip():
+                    count = len(cells)
+                    if count > len(header) and "".join(cells[len(header) :]).strip():
                         raise LineError(
                             line,
-                            f"{len(cells)} cells under a header of {width}; "
+                            f"{count} cells under a header of {width}; "
                             f"put text that holds {delimiter!r} in double quotes",
                         )
-                    yield line, dict(zip_longest(header, cells[: len(header)]))
-                line = skipped + rows.line_num + 1
+                    yield line, {name: cells[at] if at < count else None for name, at in used}
+                line, length = skipped + rows.line_num + 1, 0
         except csv.Error:
             raise LineError(
                 line, 'a quoted cell is not closed properly; write a quote inside one as ""'
             ) from None
 
 
-def _find_header(lines: list[str], columns: Columns) -> tuple[int, str, list[str]]:
+def _find_header(lines: Iterator[tuple[int, str]], columns: Columns) -> tuple[int, str, list[str]]:
     """The header is the first line that names the columns: its number, separator and names."""
     widest: list[str] = []
     widest_line = 0
-    # A file of one column has no separator, so that its commas are text.
-    for (number, line), delimiter in product(enumerate(lines, 1), "\x1f,;\t|"):
-        names = next(csv.reader([line], delimiter=delimiter), [])
-        with suppress(NoColumnsError):
-            shape = find_shape(tuple(name.strip(' "') for name in names), columns)
-            # Below a header of other names, a cell that says "text" is data.
-            below_header = 0 < widest_line < number and len(widest) > 1 and listed(widest)
-            if not (shape.text and below_header and not columns.text):
-                return number, delimiter, [name.replace('"', "") for name in names]
-        filled = [name for name in names if name.strip()]
-        if len(widest) < 2 and len(filled) > len(widest):
-            widest, widest_line = filled, number
+    for number, line in lines:
+        if len(line) > _LOOK_AHEAD:
+            continue
+        # A file of one column has no separator, so that its commas are text.
+        for delimiter in "\x1f,;\t|":
+            if line.count(delimiter) >= MOST_COLUMNS:
+                raise FileError(f"line {number} has too many cells (the limit is {MOST_COLUMNS:,})")
+            names = next(csv.reader([line], delimiter=delimiter), [])
+            with suppress(NoColumnsError):
+                shape = find_shape(tuple(name.strip(' "') for name in names), columns)
+                # Below a header of other names, a cell that says "text" is data.
+                below_header = widest_line < number and len(widest) > 1 and _are_names(widest)
+                if not (shape.text and below_header and not columns.text):
+                    return number, delimiter, [name.replace('"', "") for name in names]
+            filled = [name for name in names if name.strip()]
+            if len(widest) < 2 and len(filled) > len(widest):
+                widest, widest_line = filled, number
     if widest:
         try:
             find_shape(tuple(widest), columns)
         except NoColumnsError as error:
-            raise FileError(f"in its header row, {error}") from None
-    raise FileError("it holds no records")
+            raise FileError(f"in its header row, {error}; if it has no header, add one") from None
+    raise FileError("it holds no records, or no header above them")
 
 
-READERS: dict[str, Callable[[Path, Columns], Rows]] = {
+def _are_names(cells: list[str]) -> bool:
+    return all(re.fullmatch(r"[A-Za-z_]{1,30}\d?", cell.strip()) for cell in cells)
+
+
+READERS: dict[str, Callable[[IO[bytes], Columns], Rows]] = {
     ".jsonl": json_rows,
     ".ndjson": json_rows,
     ".json": json_rows,

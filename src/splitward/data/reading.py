@@ -1,36 +1,58 @@
 """Read a user's file as a stream of records."""
 
 import gzip
+import logging
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from time import monotonic
+from typing import IO, cast
 
 from splitward.data.formats import READERS, FileError, LineError
+from splitward.data.limits import TOO_DEEP, LimitError
 from splitward.data.records import Columns, Record
 from splitward.data.shapes import RowError, to_record
 from splitward.errors import InputError
+from splitward.plurals import counted
+
+log = logging.getLogger(__name__)
+
+_LINE_SECONDS = 5.0
 
 
-def read_records(path: Path, columns: Columns = Columns()) -> Iterator[Record]:
-    """Yield the records of `path`, holding one at a time. A fault raises `InputError`."""
-    if not path.is_file():
-        raise InputError(f"{path}: {'it is not a file' if path.exists() else 'no such file'}")
-    reader = READERS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
-    if reader is None:
-        raise InputError(f"{path}: unknown kind of file; save it as one of {', '.join(READERS)}")
+def read_records(path: str | Path, columns: Columns = Columns()) -> Iterator[Record]:
+    """Yield the records of `path`, holding one at a time. A fault raises `InputError`.
+
+    While it lasts, it logs every few seconds how far it has come.
+    """
+    path = Path(path)
     count, line = 0, None
     try:
-        for line, row in reader(path, columns):  # noqa: B007
-            yield to_record(row, columns)
-            count += 1
+        if not path.is_file():
+            raise FileError("it is not a file" if path.exists() else "no such file")
+        name = path.name.lower()
+        reader = READERS.get(Path(name.removesuffix(".gz")).suffix)
+        if reader is None:
+            raise FileError(f"unknown kind of file; save it as one of {', '.join(READERS)}")
+        size, next_line = path.stat().st_size, monotonic() + _LINE_SECONDS
+        with path.open("rb") as file:
+            source = cast(IO[bytes], gzip.GzipFile(fileobj=file)) if name.endswith(".gz") else file
+            for line, row in reader(source, columns):
+                yield to_record(row, columns)
+                count, line = count + 1, None
+                if monotonic() > next_line:
+                    # Parquet is read through a handle of its own, so this one stays at its start.
+                    share = f", {file.tell() / size:.0%} of the file" if file.tell() else ""
+                    log.info("reading %s: %s%s", path, counted(count, "record"), share)
+                    next_line = monotonic() + _LINE_SECONDS
     except FileError as error:
         raise InputError(f"{path}: {error}") from None
-    except RowError as error:
+    except (RowError, LimitError) as error:
         line = error.line if isinstance(error, LineError) else line
         place = f"record {count + 1}" + (f" (line {line})" if line else "")
         raise InputError(f"{path}, {place}: {error}") from None
     except RecursionError:
-        raise InputError(f"{path}, record {count + 1}: it is nested too deeply") from None
+        raise InputError(f"{path}, record {count + 1}: {TOO_DEEP}") from None
     except UnicodeError:
         raise InputError(
             f"{path}: its encoding is not UTF-8 or UTF-16; save it as UTF-8 (in Excel, 'CSV UTF-8')"

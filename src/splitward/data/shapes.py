@@ -1,6 +1,7 @@
 """Rows to records: text, prompt and response, Alpaca, ShareGPT and chat messages."""
 
 import json
+import math
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -9,6 +10,8 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
+from splitward.data.column_names import listed
+from splitward.data.limits import load_json
 from splitward.data.records import Columns, Record, Role, Turn
 
 USUAL_NAMES = {
@@ -23,6 +26,7 @@ ROLES: dict[str, Role] = {
     **dict.fromkeys(("assistant", "gpt", "model", "bot", "ai", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
 }
+_GAPS = re.compile(r"[\s_-]+")
 _NAME_THEM = (
     "name them with --prompt-column and --response-column, --text-column or --messages-column"
 )
@@ -49,11 +53,15 @@ class Shape:
     history: str | None = None
     tools: str | None = None
 
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(name for name in vars(self).values() if name is not None))
+
 
 def to_record(row: Any, columns: Columns) -> Record:
     if isinstance(row, str):
         row = {"text": row}
-    if not isinstance(row, Mapping):
+    if not isinstance(row, dict):
         raise RowError("expected an object with named fields")
     shape = find_shape(tuple(row), columns)
     if shape.text is not None:
@@ -66,6 +74,8 @@ def to_record(row: Any, columns: Columns) -> Record:
             *_side("user", row[shape.prompt], row.get(shape.context)),
             *_side("assistant", row[shape.response]),
         ]
+    if shape.system is shape.tools is None and not (turns and turns[0].role == "system"):
+        return Record(turns=tuple(turns))
     system = _as_text(row.get(shape.system))
     if turns and turns[0].role == "system":
         system = turns.pop(0).content
@@ -83,17 +93,18 @@ def find_shape(names: tuple[str, ...], columns: Columns) -> Shape:
         if given and names.count(given) == 1:
             return str(given)
         wanted = {_plain(name) for name in ([given] if given else usual)}
-        free = names if given else [name for name in names if _plain(name) not in taken]
-        found = [name for name in free if _plain(name) in wanted]
+        wanted -= set() if given else taken
+        found = [name for name, plain in zip(names, plains, strict=True) if plain in wanted]
         if given and not found:
             raise NoColumnsError(f"there is no column {given!r}{listed(names)}")
         if len(found) > 1 and flag:
             raise RowError(
-                f"the columns {' and '.join(map(repr, found))} could each be the {flag}; "
-                f"keep one, or choose with --{flag}-column"
+                f"the columns {' and '.join(repr(n[:40]) for n in found[:4])} could each be "
+                f"the {flag}; keep one, or choose with --{flag}-column"
             )
         return found[0] if found else None
 
+    plains = list(map(_plain, names))
     taken = {_plain(name) for name in columns.model_dump().values() if name}
     if columns.text:
         return Shape(text=find((), "text"))
@@ -116,24 +127,18 @@ def find_shape(names: tuple[str, ...], columns: Columns) -> Shape:
     raise NoColumnsError(f"found no {missing}{listed(names)}; {_NAME_THEM}")
 
 
-def listed(names: Iterable[str]) -> str:
-    """The names for a message, unless they could be a record: a file may have no header."""
-    names = [name.strip() for name in names if name.strip()]
-    if names and all(re.fullmatch(r"[A-Za-z_]{1,30}\d?", name) for name in names):
-        return f" (it has {', '.join(names[:20])})"
-    return ""
-
-
 def _plain(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+    return _GAPS.sub("_", name.strip()[:200].casefold())
 
 
 def _paragraphs(*texts: str) -> str:
-    return "\n\n".join(text for text in texts if text.strip())
+    return "\n\n".join(filter(str.strip, texts))
 
 
 def _as_text(value: Any) -> str:
     """Numbers and structured values are trained as JSON would spell them."""
+    if type(value) is str and value.isascii():
+        return value
     if value is None or value != value:  # pandas writes an empty cell as NaN
         return ""
     if isinstance(value, bytes):
@@ -147,7 +152,13 @@ def _as_text(value: Any) -> str:
 
 
 def _json_value(value: Any) -> float | str:
-    return float(value) if isinstance(value, Decimal) else str(value)
+    if isinstance(value, bytes):
+        raise RowError("a column holds bytes, not text")
+    if not isinstance(value, Decimal):
+        return str(value)
+    if math.isinf(number := float(value)):
+        raise RowError("a list or an object holds a number too large for JSON; put it in quotes")
+    return number
 
 
 def _side(role: Role, value: Any, context: Any = None) -> list[Turn]:
@@ -161,8 +172,8 @@ def _list_in(value: Any, what: str) -> list[Any]:
     """A list, which a table's cell holds as JSON."""
     if isinstance(value, str) and value.strip():
         try:
-            value = json.loads(value)
-        except ValueError:
+            value = load_json(value)
+        except json.JSONDecodeError:
             raise RowError(f"the {what} column holds text that is not a JSON list") from None
     if value and not isinstance(value, list):
         raise RowError(f"the {what} column does not hold a list")
@@ -207,6 +218,6 @@ def _call(call: Any) -> str:
     if isinstance(call, Mapping):
         call = call.get("function") or call
     if isinstance(call, Mapping) and isinstance(call.get("arguments"), str):
-        with suppress(ValueError):
-            call = {**call, "arguments": json.loads(call["arguments"])}
+        with suppress(json.JSONDecodeError):
+            call = {**call, "arguments": load_json(call["arguments"])}
     return _as_text(call)
