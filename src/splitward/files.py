@@ -1,17 +1,30 @@
 """Owner-only and atomic files, for everything that is as private as the data."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from splitward.errors import InputError
+
+
+def make_dir(path: Path, mode: int = 0o777) -> Path:
+    """Create the folder `path`. One that exists is left as it is."""
+    for each in (path, *path.parents):
+        if os.path.lexists(each) and not each.is_dir():
+            raise InputError(f"{each} is a file, where a folder is needed; name another place")
+    try:
+        path.mkdir(mode, parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"the folder {path} cannot be made: {error.strerror}") from None
+    return path
+
 
 def private_dir(path: Path) -> Path:
-    """Create `path`, or take over an existing folder, so that only its owner can enter."""
-    path.mkdir(mode=0o700, parents=True, exist_ok=True)
-    path.chmod(0o700)
-    return path
+    """As `make_dir`, but only its owner can enter a new one."""
+    return make_dir(path, 0o700)
 
 
 def open_private(path: Path, mode: str) -> BinaryIO:
@@ -19,12 +32,19 @@ def open_private(path: Path, mode: str) -> BinaryIO:
     return open(path, mode, opener=lambda name, flags: os.open(name, flags, 0o600))  # type: ignore[return-value]
 
 
+def draft_of(path: Path) -> Path:
+    """Where `replacing` writes, and so what a kill can leave behind."""
+    return path.with_name(f".{path.name}.partial")
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Write an owner-only file that takes the place of `path` whole, or not at all."""
-    draft = path.with_name(f".{path.name}.partial")
+    draft = draft_of(path)
+    # Opened anew, since writing to a link would change the file that it points to.
+    draft.unlink(missing_ok=True)
     try:
-        with open_private(draft, "wb") as file:
+        with open_private(draft, "xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -36,3 +56,23 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 def write_private(path: Path, content: bytes) -> None:
     with replacing(path) as file:
         file.write(content)
+
+
+@contextmanager
+def drafts(folder: Path) -> Iterator[Path]:
+    """An empty private place in `folder`, for files that a library writes by name."""
+    place = folder / ".splitward-drafts"
+    shutil.rmtree(place, ignore_errors=True)
+    place.mkdir(0o700)
+    try:
+        yield place
+    finally:
+        shutil.rmtree(place)
+
+
+def settled(draft: Path) -> Path:
+    """Make a file that a library wrote owner-only, and wait until it is on disk."""
+    draft.chmod(0o600)
+    with draft.open("r+b") as file:
+        os.fsync(file.fileno())
+    return draft

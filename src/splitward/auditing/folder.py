@@ -1,22 +1,25 @@
 """An audit's folder. Work is staged, so an earlier audit there stays whole until this one ends."""
 
-import json
+import logging
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from pydantic import ValidationError
-
+from splitward.data.limits import load_json
 from splitward.errors import InputError
-from splitward.files import private_dir, write_private
+from splitward.files import make_dir, private_dir, write_private
+from splitward.ledger import Ledger
 from splitward.locking import locked
 from splitward.report.format import Report, Section, Trial
 from splitward.report.pages import recovered_page, report_page
 from splitward.report.recovered import Exhibit
+from splitward.sealing import Damaged, read_json, reading, write_json
 
-_OURS = ".splitward-audit.json"
+log = logging.getLogger(__name__)
+
 _FILES = ("recovered.html", "report.html", "report.json")
+_STAGING, _TRANSCRIPTS = ".unfinished", "transcripts"
 
 
 class Finished(Section):
@@ -27,27 +30,36 @@ class Finished(Section):
 
 
 class Folder:
-    def __init__(self, path: Path) -> None:
-        self.path, self._staging = path, path / ".unfinished"
+    def __init__(self, path: Path | str) -> None:
+        self.path, self._staging = Path(path), Path(path, _STAGING)
+        self._ledger = Ledger(self.path, "audit", self._files_of)
 
     @contextmanager
     def claimed(self, key: str, transcripts: Sequence[str]) -> Iterator[None]:
         """Keep what an interrupted audit with the same `key` finished. Touch no one else's file."""
-        if self.path.exists() and not self.path.is_dir():
-            raise InputError(f"{self.path} is a file; --out names a folder")
-        wanted = {*_FILES, self._staging.name, *(f"transcripts/{name}" for name in transcripts)}
-        if taken := sorted(name for name in wanted - self._ours() if (self.path / name).exists()):
-            raise InputError(
-                f"{self.path / taken[0]} was not written by an audit and would be lost; "
-                "choose another --out"
-            )
-        self.path.mkdir(parents=True, exist_ok=True)
-        with locked(self.path, "audit"):
-            self._own(self._ours() | wanted)
+        make_dir(self.path)
+        wanted = [*_FILES, _STAGING, *(f"{_TRANSCRIPTS}/{name}" for name in transcripts)]
+        if transcripts and (self.path / _TRANSCRIPTS).is_file():
+            raise InputError(f"{self.path / _TRANSCRIPTS} is a file; choose another --out")
+        self._ledger.require_ours(name for each in wanted for name in self._files_of(each))
+        with locked(self.path):
+            self._ledger.reserve([_STAGING])
             if self._staging.exists() and not (self._staging / key).exists():
                 shutil.rmtree(self._staging)
             (private_dir(self._staging) / key).touch(0o600)
             yield
+
+    def _files_of(self, name: str) -> list[str]:
+        """For a transcript's folder, the files that a reader takes to be part of it."""
+        folder = self.path / name
+        if not (name.startswith(f"{_TRANSCRIPTS}/") and folder.is_dir()):
+            return [name]
+        return [
+            file.relative_to(self.path).as_posix()
+            for server in ("", "server-*/")
+            for pattern in ("manifest.json", "frames-*.bin")
+            for file in folder.glob(server + pattern)
+        ]
 
     def new_transcript(self, name: str) -> Path:
         folder = self._staging / name
@@ -56,44 +68,42 @@ class Folder:
         return folder
 
     def finished(self, name: str) -> Finished | None:
+        if not (path := self._staging / f"{name}.json").exists():
+            return None
+        remedy = "That trial is run again"
         try:
-            return Finished.model_validate_json((self._staging / f"{name}.json").read_bytes())
-        except (FileNotFoundError, ValidationError):
+            with reading(path, remedy):
+                return Finished.model_validate(read_json(path, remedy).get("finished"))
+        except Damaged as damage:
+            log.warning("%s", damage)
             return None
 
     def keep(self, name: str, finished: Finished) -> None:
-        write_private(self._staging / f"{name}.json", finished.model_dump_json().encode())
+        values = {"format": 2, "finished": load_json(finished.model_dump_json())}
+        write_json(self._staging / f"{name}.json", values)
 
     def publish(self, report: Report, exhibits: Sequence[Sequence[Exhibit]]) -> None:
-        staging = self._staging
+        staging, ledger = self._staging, self._ledger
+        made = {
+            f"{_TRANSCRIPTS}/{file.relative_to(staging).as_posix()}": file
+            for file in staging.glob("*/**/*")
+            if file.is_file()
+        }
+        ledger.require_ours([*made, *_FILES])
+        # Their transcripts are about to leave, so after a kill these trials must be run again.
+        for kept in staging.glob("*.json"):
+            kept.unlink()
         write_private(staging / "recovered.html", recovered_page(report, exhibits).encode())
         (staging / "report.html").write_text(report_page(report), encoding="utf-8")
         (staging / "report.json").write_text(report.model_dump_json(indent=2), encoding="utf-8")
-        for name in self._ours() - {*_FILES, staging.name}:
-            _remove_transcript(self.path / name)
-        made = [folder for folder in staging.iterdir() if folder.is_dir()]
-        for folder in made:
-            target = private_dir(self.path / "transcripts") / folder.name
-            shutil.copytree(folder, target, copy_function=shutil.move, dirs_exist_ok=True)
-        for name in _FILES:
-            (staging / name).replace(self.path / name)
+        earlier = ledger.names() - {_STAGING}
+        for folder in sorted({each for name in made for each in Path(name).parents}):
+            private_dir(self.path / folder)
+        ledger.put(made | {name: staging / name for name in _FILES}, dropping=earlier)
+        # A folder in which the user has put something stays.
+        for name in sorted({each for old in earlier for each in Path(old).parents}, reverse=True):
+            folder = self.path / name
+            if folder.is_dir() and not folder.is_symlink() and not any(folder.iterdir()):
+                folder.rmdir()
         shutil.rmtree(staging)
-        self._own({*_FILES, *(f"transcripts/{folder.name}" for folder in made)})
-
-    def _ours(self) -> set[str]:
-        marker = self.path / _OURS
-        names = json.loads(marker.read_bytes())["paths"] if marker.exists() else ()
-        return {name for name in names if ".." not in name and not Path(name).is_absolute()}
-
-    def _own(self, names: set[str]) -> None:
-        write_private(self.path / _OURS, json.dumps({"format": 1, "paths": sorted(names)}).encode())
-
-
-def _remove_transcript(folder: Path) -> None:
-    """Anything that the user has put beside the frames stays."""
-    for pattern in ("manifest.json", "frames-*.bin"):
-        for file in list(folder.rglob(pattern)):
-            file.unlink()
-    for path in [*sorted(folder.rglob("*"), reverse=True), folder]:
-        if path.is_dir() and not any(path.iterdir()):
-            path.rmdir()
+        ledger.forget(_STAGING)

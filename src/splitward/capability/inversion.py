@@ -44,9 +44,9 @@ class Inversion:
 
 
 def invert_traces(
-    data: Path,
+    data: Path | str,
     *,
-    surrogate: Path | None = None,
+    surrogate: Path | str | None = None,
     columns: Columns = Columns(),
     options: InversionOptions | None = None,
     stage: Stage = lambda name: None,
@@ -57,7 +57,9 @@ def invert_traces(
     is the attacker's best case.
     """
     options = options or InversionOptions()
-    public, hidden, test = _divide(data, surrogate, columns, options)
+    public, hidden, test = _divide(
+        Path(data), Path(surrogate) if surrogate else None, columns, options
+    )
     inverting = open_checkpoint(options.model)
     studying = open_checkpoint(options.student) if options.student else inverting
     untrained, rebuilt = _rebuild(inverting, public, hidden, options, stage)

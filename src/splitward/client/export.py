@@ -5,28 +5,78 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
-import safetensors.torch
+import torch
 from torch import Tensor
 
-from splitward.files import private_dir, write_private
+from splitward.errors import InputError
+from splitward.files import drafts, private_dir, settled
+from splitward.ledger import Ledger
 from splitward.model.adapters import lora_config
 from splitward.model.checkpoint import Checkpoint
 from splitward.model.compute import Compute
 from splitward.model.skeleton import Skeleton
+from splitward.sealing import save_tensors
 from splitward.settings import Tuning
 
 _METADATA = {"format": "pt"}
 
 
-def export(
-    checkpoint: Checkpoint, tuning: Tuning, weights: Mapping[str, Tensor], folder: Path
-) -> Path:
-    """Write trained `weights` to `folder/adapter`, or after full fine-tuning `folder/model`."""
-    weights = {name: value.detach().cpu().clone() for name, value in weights.items()}
-    skeleton = Skeleton(checkpoint)
+def exported_files(tuning: Tuning) -> tuple[Path, Path]:
+    """The weights and the configuration, within the folder that is exported to."""
     if tuning.full:
-        return _save_model(skeleton, weights, private_dir(folder / "model"))
-    folder = private_dir(folder / "adapter")
+        return Path("model/model.safetensors"), Path("model/config.json")
+    return Path("adapter/adapter_model.safetensors"), Path("adapter/adapter_config.json")
+
+
+def export(
+    checkpoint: Checkpoint,
+    tuning: Tuning,
+    weights: Mapping[str, Tensor],
+    folder: Path | str,
+    writer: str = "run",
+) -> Path:
+    """Write trained `weights` to `folder/adapter`, or after full fine-tuning `folder/model`.
+
+    Only what the same kind of `writer` put there is replaced.
+    """
+    folder, (tensors, description) = Path(folder), exported_files(tuning)
+    target = folder / tensors.parent
+    if target.resolve() == checkpoint.folder.resolve():
+        raise InputError(f"{target} is the base model, which would be lost; choose another folder")
+    skeleton = Skeleton(checkpoint)
+    with drafts(private_dir(folder)) as place:
+        if tuning.full:
+            weights = _whole_model(skeleton, dict(weights), place)
+        else:
+            (place / description.name).write_text(_adapter_config(skeleton, tuning, weights))
+            weights = {_peft_name(name): value for name, value in weights.items()}
+        save_tensors(place / tensors.name, weights, _METADATA)
+        files = (file for file in sorted(place.rglob("*")) if file.is_file())
+        named = {(tensors.parent / f.relative_to(place)).as_posix(): settled(f) for f in files}
+        Ledger(folder, writer).put(named)
+    return target
+
+
+def is_export_of(
+    weights: Mapping[str, Tensor], exported: Mapping[str, Tensor], tuning: Tuning
+) -> bool:
+    """`weights` may hold more than was exported, and a whole model has untrained ones too."""
+    if tuning.full:
+        exported = {name: value for name, value in exported.items() if name in weights}
+    else:
+        weights = {_peft_name(name): value for name, value in weights.items()}
+    return bool(exported) and all(
+        name in weights and value.dtype == weights[name].dtype and torch.equal(value, weights[name])
+        for name, value in exported.items()
+    )
+
+
+def _peft_name(name: str) -> str:
+    return f"base_model.model.{name.replace('.default.', '.')}"
+
+
+def _adapter_config(skeleton: Skeleton, tuning: Tuning, weights: Mapping[str, Tensor]) -> str:
+    checkpoint = skeleton.checkpoint
     config = lora_config(skeleton.model.get_submodule(f"{skeleton.blocks_path}.0"), tuning)
     config.base_model_name_or_path = (
         checkpoint.name if checkpoint.commit else str(checkpoint.folder)
@@ -34,17 +84,11 @@ def export(
     config.revision, config.inference_mode = checkpoint.commit, True
     if len(blocks := sorted(set(map(skeleton.block_of, weights)))) < checkpoint.blocks:
         config.layers_to_transform = blocks
-    tensors = {
-        f"base_model.model.{name.replace('.default.', '.')}": value
-        for name, value in weights.items()
-    }
-    write_private(folder / "adapter_model.safetensors", safetensors.torch.save(tensors, _METADATA))
-    description = json.dumps(config.to_dict(), indent=2, sort_keys=True, default=sorted)
-    write_private(folder / "adapter_config.json", description.encode())
-    return folder
+    return json.dumps(config.to_dict(), indent=2, sort_keys=True, default=sorted)
 
 
-def _save_model(skeleton: Skeleton, weights: dict[str, Tensor], folder: Path) -> Path:
+def _whole_model(skeleton: Skeleton, weights: dict[str, Tensor], place: Path) -> dict[str, Tensor]:
+    """Saves configuration and tokenizer in `place`, and gives `weights` with the untrained ones."""
     checkpoint, cpu = skeleton.checkpoint, Compute.choose("cpu", "float32")
     config = copy.deepcopy(checkpoint.config)
     config.dtype = cpu.dtype
@@ -54,7 +98,6 @@ def _save_model(skeleton: Skeleton, weights: dict[str, Tensor], folder: Path) ->
         config.tie_word_embeddings, tied = False, {}
     for name in skeleton.shapes.keys() - weights.keys() - tied.keys():
         weights[name] = checkpoint.weight(skeleton.stored_name(name), cpu).detach()
-    write_private(folder / "model.safetensors", safetensors.torch.save(weights, _METADATA))
-    config.save_pretrained(folder)
-    checkpoint.tokenizer.save_pretrained(folder)
-    return folder
+    config.save_pretrained(place)
+    checkpoint.tokenizer.save_pretrained(place)
+    return weights

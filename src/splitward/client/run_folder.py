@@ -1,28 +1,51 @@
-"""A run on disk. Rented disks vanish, so this is the copy that counts."""
+"""A run on disk. Rented disks vanish, so this is the copy that counts.
 
-import json
+Whatever is read is checked first: against its seal, and against the other files.
+"""
+
+import logging
 import secrets
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
-import safetensors.torch
 from pydantic import Field
-from safetensors import SafetensorError
 from torch import Tensor
 
+from splitward.client.export import exported_files, is_export_of
+from splitward.client.metrics import Metrics
+from splitward.data.limits import load_json
 from splitward.errors import InputError
-from splitward.files import open_private, write_private
+from splitward.files import drafts, settled, write_private
+from splitward.ledger import Ledger
 from splitward.locking import claimed
+from splitward.model.optimiser import is_possible
+from splitward.sealing import (
+    RESTORE,
+    Damaged,
+    Saved,
+    load_tensors,
+    read_json,
+    read_tensors,
+    reading,
+    write_json,
+    write_tensors,
+)
 from splitward.secret import Secret
 from splitward.settings import Cut, Strict, TrainSettings, validated
+from splitward.training.session import party_state
+
+log = logging.getLogger(__name__)
+
+_KEY, _STEPS = "secret.key", "ends/adam.steps"
+_MAKE_AGAIN = "Move it away, and `train` makes it again from the checkpoint"
 
 
 class Run(Strict):
     """`run.json`: all that decides a run's weights, besides its secret."""
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     settings: TrainSettings
     revision: str
     cut: Cut
@@ -31,6 +54,7 @@ class Run(Strict):
     data: str = Field(description="The fingerprint of the file's records.")
     tokens: str = Field(description="The digest of their tokens, in order.")
     job: str = Field(default_factory=lambda: secrets.token_hex(16))
+    key: str | None = Field(default=None, description="Tells its secret from any other.")
 
     def differences(self, other: "Run") -> list[str]:
         """What keeps `other` from resuming this run. Where it runs is free to change."""
@@ -46,41 +70,58 @@ class Run(Strict):
         ]
         if self.revision != other.revision:
             found.append("the model's weights differ")
-        if self.data != other.data or (not found and self.tokens != other.tokens):
+        if self.data != other.data:
             found.append("the data differ")
+        elif not found and self.tokens != other.tokens:
+            # Format 1 cannot tell its key, under which `sanitize` rewrites the records.
+            keyed = self.key is None and "sanitize" in self.protect
+            blame = f"{_KEY} is not the one that it began with, or " if keyed else ""
+            found.append(f"{blame}the data differ in their order or their tokens")
         return found
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._run, self._key = path / "run.json", path / "secret.key"
+    def __init__(self, path: Path | str) -> None:
+        self.path = path = Path(path)
+        self._run, self._key = path / "run.json", path / _KEY
         self._checkpoint = path / "checkpoint.safetensors"
         # A later one, which waits here until the server has passed a check that covers it.
         self._unchecked = path / "checkpoint-unchecked.safetensors"
-        self._metrics, self._result = path / "metrics.jsonl", path / "result.json"
+        self._metrics, self._result = Metrics(path / "metrics.jsonl"), path / "result.json"
+        self._ledger = Ledger(path, "run")
 
-    def locked(self) -> AbstractContextManager[None]:
-        return claimed(self.path, self._run.name, "run")
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        if self._run.exists():
+            self.run()  # Other programs have files of that name too.
+        with claimed(self.path, self._run.name, "run", earlier=[_KEY]):
+            yield
 
     @property
     def started(self) -> bool:
-        return self._metrics.exists() or self._checkpoint.exists()
+        files = self._metrics.path, self._checkpoint, self._unchecked, self._result
+        return any(file.exists() for file in files)
 
     def secret(self) -> Secret:
         """The run's key, made from the operating system's randomness on first use."""
-        if not self._key.exists() and not self.started:
+        known = self.run().key if self._run.exists() else None
+        if not (known or self.started or self._key.exists() or self._key.is_symlink()):
             write_private(self._key, Secret.fresh().key)
-        if not self._key.exists() or len(key := self._key.read_bytes()) != 32:
-            raise InputError(f"{self._key} is missing or damaged; restore it from a backup")
-        return Secret(key)
+        with reading(self._key):
+            secret = Secret(self._key.read_bytes())
+        if len(secret.key) != 32 or known not in (None, _witness(secret)):
+            raise self._wrong_key()
+        return secret
+
+    def _wrong_key(self) -> Damaged:
+        return Damaged(self._key, "it is not the key that this run began with")
 
     def run(self) -> Run:
-        try:
-            values = json.loads(self._run.read_bytes())
-        except (OSError, ValueError):
-            raise InputError(f"{self.path} is not a run: no readable {self._run.name}") from None
-        return validated(Run, values, f"{self._run} is not a run of format 1")
+        if not self._run.is_file():
+            raise InputError(f"{self.path} is not a run: it has no {self._run.name}")
+        remedy = f"{RESTORE}, or from the entry `run` of the checkpoint's metadata"
+        values = read_json(self._run, remedy)
+        return validated(Run, values, f"{self._run} is not a run that this version can read")
 
     def begin(self, wanted: Run) -> Run:
         """Start `wanted`, or give the stored run that it resumes."""
@@ -90,17 +131,17 @@ class RunFolder:
                 return stored
             if self.started:
                 raise InputError(
-                    f"{self.path} holds another run: {'; '.join(differences)}. Repeat its command "
-                    "to resume it, or choose another --out"
+                    f"{self._run} describes another run: {'; '.join(differences)}. Repeat its "
+                    "command to resume it, or choose another --out"
                 )
-        write_private(self._run, wanted.model_dump_json(indent=2).encode())
+        wanted = wanted.model_copy(update={"key": _witness(self.secret())})
+        write_json(self._run, wanted.model_dump(mode="json"))
         return wanted
 
     def save(self, state: Mapping[str, Tensor]) -> None:
-        # The lines that a checkpoint vouches for must be on disk before it is.
-        write_private(self._metrics, b"".join(self._lines()))
-        tensors = {name: value.cpu().clone() for name, value in state.items()}
-        write_private(self._unchecked, safetensors.torch.save(tensors, {"format": "1"}))
+        notes = {"run": self._run.read_text("utf-8"), "job": self.run().job}
+        notes |= {"key": _witness(self.secret()), "metrics": self._metrics.vouch()}
+        write_tensors(self._unchecked, state, notes)
 
     @property
     def has_good_checkpoint(self) -> bool:
@@ -115,35 +156,147 @@ class RunFolder:
         """Go back to the last good checkpoint, and give its step. A later one is set aside."""
         if self._unchecked.exists():
             self._unchecked.replace(self.path / "checkpoint-rejected.safetensors")
-        return len(self.rewind(int((self.state() or {}).get("ends/adam.steps", 0))))
+        self.rewind(step := _step(self._latest()))
+        return step
 
     def state(self) -> dict[str, Tensor] | None:
-        latest = self._unchecked if self._unchecked.exists() else self._checkpoint
-        if not latest.exists():
-            return None
-        try:
-            return safetensors.torch.load_file(latest)
-        except SafetensorError as error:
-            raise InputError(f"{latest} is damaged: {error}") from None
+        return latest.tensors if (latest := self._latest()) else None
+
+    def trained(self) -> dict[str, Tensor]:
+        """The state to answer with. Damage to what an answer does not need is only named."""
+        if (latest := self._latest()) is None:
+            if self._result.exists():
+                raise Damaged(self._checkpoint, "it is missing")
+            raise InputError(
+                f"{self.path} has no checkpoint yet ({self._checkpoint.name}); run `splitward "
+                "train` first"
+            )
+        for check in (self._check_older, self._check_metrics, self._finished):
+            try:
+                check(latest)
+            except Damaged as damage:
+                log.warning("%s", damage)
+        return latest.tensors
 
     def log(self, line: Mapping[str, Any]) -> None:
-        with open_private(self._metrics, "ab") as file:
-            file.write(json.dumps(line).encode() + b"\n")
+        self._metrics.add(line)
 
     def rewind(self, step: int) -> list[dict[str, Any]]:
         """Forget the steps after the checkpoint, which will be taken again. Gives the others."""
-        if not self._metrics.exists():
-            return []
-        kept = self._lines()[:step]
-        write_private(self._metrics, b"".join(kept))
-        return [json.loads(line) for line in kept]
-
-    def _lines(self) -> list[bytes]:
-        return self._metrics.read_bytes().splitlines(keepends=True)
+        return self._metrics.rewind(step)
 
     def result(self) -> dict[str, Any] | None:
-        """What a finished run came to."""
-        return json.loads(self._result.read_bytes()) if self._result.exists() else None
+        """What the run came to, or None if work is left. Any damage in the folder is refused."""
+        latest = self._latest()
+        self._check_older(latest)
+        self._check_metrics(latest)
+        if self._result.exists():
+            return self._finished(latest)
+        if latest is None and self._metrics.last():
+            log.warning("there is no %s, so the run starts again at step 1", self._checkpoint)
+        if self.run().format > 1:
+            # Now, and not once the training is done.
+            self._ledger.require_ours(map(Path.as_posix, exported_files(self.run().settings)))
+        return None
 
     def finish(self, result: Strict) -> None:
-        write_private(self._result, result.model_dump_json(indent=2).encode())
+        if self._result.exists():
+            return  # Only the export was made again.
+        with drafts(self.path) as place:
+            (draft := place / self._result.name).write_text(result.model_dump_json(indent=2))
+            self._ledger.put({draft.name: settled(draft)})
+
+    def _latest(self) -> Saved | None:
+        present = [path for path in (self._unchecked, self._checkpoint) if path.exists()]
+        return self._load(present[0]) if present else None
+
+    def _load(self, path: Path) -> Saved:
+        if self._result.exists():
+            loss = "keep only what was exported"
+        elif self._unchecked.exists() and self._checkpoint.exists():
+            loss = "go on from the other checkpoint"
+        else:
+            loss = "train from the first step"
+        remedy, run = f"{RESTORE}, or move it away to {loss}", self.run()
+        saved = read_tensors(path, remedy)
+        if saved.is_sealed and saved.notes.get("job") == run.job:
+            if saved.notes["key"] != _witness(self.secret()):
+                raise self._wrong_key()
+        elif saved.is_sealed or run.format > 1:
+            raise Damaged(path, f"it is not of the run that {self._run.name} describes", remedy)
+        elif _STEPS not in saved.tensors or not all(
+            is_possible(party_state(saved.tensors, party)) for party in ("ends", "trunk")
+        ):
+            raise Damaged(path, "it holds values that training cannot give", remedy)
+        return saved
+
+    def _check_older(self, latest: Saved | None) -> None:
+        if latest and latest.path != self._checkpoint and self._checkpoint.exists():
+            self._load(self._checkpoint)
+
+    def _check_metrics(self, latest: Saved | None) -> None:
+        if latest or not self._result.exists():
+            self._metrics.check(_step(latest), latest.notes.get("metrics") if latest else None)
+
+    def _finished(self, latest: Saved | None) -> dict[str, Any] | None:
+        """`result.json`, if it and all of the export are there."""
+        if not self._result.exists():
+            return None
+        run, listed = self.run(), self._ledger.names()
+        if changed := self._ledger.changed(listed):
+            raise Damaged(changed[0], "it has changed since this run wrote it", _MAKE_AGAIN)
+        weights, config = exported_files(run.settings)
+        result = self._read_result(weights.parent.name)
+        if latest and _step(latest) != result["steps"]:
+            raise InputError(
+                f"{latest.path} and {self._result} are of different steps. Restore the wrong one, "
+                f"or move {self._result.name} away and `train` goes on from the checkpoint"
+            )
+        if missing := [n for n in (weights, config, *listed) if not (self.path / n).exists()]:
+            if latest is None:
+                reason = f"it is missing, and so is {missing[0]}"
+                raise Damaged(self._checkpoint, reason, f"{RESTORE}, or choose another --out")
+            log.warning("%s is missing; `train` makes it again", self.path / missing[0])
+            return None
+        if weights.as_posix() not in listed:
+            self._compare_export(latest, run)
+        return result
+
+    def _read_result(self, exported: str) -> dict[str, Any]:
+        with reading(self._result, _MAKE_AGAIN):
+            result = load_json(self._result.read_bytes())
+        match result:
+            case {
+                "format": 1,
+                "steps": int(),
+                "eval_loss": float() | None as loss,
+                "exported": name,
+            }:
+                if name == exported and loss == self._metrics.last().get("eval_loss", loss):
+                    return dict(result)
+        reason = f"it is not the result that {self._metrics.path.name} leads to"
+        raise Damaged(self._result, reason, _MAKE_AGAIN)
+
+    def _compare_export(self, latest: Saved | None, run: Run) -> None:
+        """With no ledger, as in format 1, export and checkpoint vouch for each other."""
+        weights, config = (self.path / name for name in exported_files(run.settings))
+        exported = load_tensors(weights, _MAKE_AGAIN).tensors
+        state = latest.tensors if latest else {}
+        trained = party_state(state, "ends") | party_state(state, "trunk")
+        if latest and not is_export_of(trained, exported, run.settings):
+            if latest.is_sealed:
+                raise Damaged(weights, "its weights are not the checkpoint's", _MAKE_AGAIN)
+            raise InputError(
+                f"{latest.path} and {weights} hold different weights, so one of them is damaged "
+                "or was replaced. Restore it from a backup, or move it away"
+            )
+        with reading(config, _MAKE_AGAIN):
+            load_json(config.read_bytes())
+
+
+def _witness(secret: Secret) -> str:
+    return secret.derive("the run's own key").key.hex()
+
+
+def _step(checkpoint: Saved | None) -> int:
+    return int(checkpoint.tensors[_STEPS]) if checkpoint else 0

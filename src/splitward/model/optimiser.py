@@ -9,6 +9,7 @@ from torch.optim.adamw import adamw
 from splitward.errors import InputError
 
 BETAS = 0.9, 0.999
+_RUN = 32
 
 
 class Optimiser:
@@ -85,3 +86,36 @@ class Optimiser:
     def _publish(self) -> None:
         for name, weight in self.parameters.items():
             weight.copy_(self.weights[name])
+
+
+def is_possible(state: Mapping[str, Tensor]) -> bool:
+    """Whether AdamW could have left this `state()`: what can be told of one with no checksum.
+
+    It finds zeroed blocks and wild values, but not a changed value that is still possible.
+    """
+    mean, square, steps = (state.get(f"adam.{name}") for name in ("mean", "square", "steps"))
+    if mean is None or square is None or steps is None or mean.shape != square.shape:
+        return False
+    weights = {
+        name: each
+        for name, each in state.items()
+        if each.is_floating_point() and "/" not in name and not name.startswith("adam.")
+    }
+    floats = [each for each in state.values() if each.is_floating_point()]
+    if steps.dtype != torch.int64 or steps.dim() or not all(f.isfinite().all() for f in floats):
+        return False
+    # By Cauchy-Schwarz, |mean| <= 7.3 sqrt(square). A mean decays, but never to exactly zero.
+    if not (mean.abs() <= 8 * square.sqrt() + 1e-15).all() or _blank((mean == 0) & (square > 0)):
+        return False
+    # LoRA's A starts at random. Any other weight is still zero only if it never had a gradient.
+    if any(_blank(each == 0) for name, each in weights.items() if ".lora_A." in name):
+        return False
+    all_move = sum(map(Tensor.numel, weights.values())) == mean.numel()
+    zeros = sum(_blank(each == 0) for each in weights.values())
+    return not all_move or zeros <= int((square == 0).sum())
+
+
+def _blank(marked: Tensor) -> int:
+    """How many of the marked lie in whole runs. A single one can be chance."""
+    runs = marked.flatten()[: marked.numel() // _RUN * _RUN].view(-1, _RUN)
+    return int(runs.all(1).sum()) * _RUN

@@ -1,54 +1,84 @@
 """A validator's folder, from which it resumes after a crash."""
 
-import json
+import hashlib
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
-import safetensors.torch
-from pydantic import ValidationError
-from safetensors import SafetensorError
+from pydantic import Field
 
+from splitward.client.export import exported_files
 from splitward.errors import InputError
-from splitward.files import open_private, write_private
+from splitward.files import drafts, open_private, settled, write_private
+from splitward.ledger import Ledger
+from splitward.locking import claimed
+from splitward.sealing import (
+    Damaged,
+    is_vouched,
+    read_json,
+    read_tensors,
+    reading,
+    voucher,
+    write_json,
+    write_tensors,
+)
 from splitward.secret import Secret
 from splitward.settings import Strict, validated
 from splitward.swarm.gauntlet import Gauntlet, Round
 from splitward.swarm.settings import SwarmSettings
 
 _FREE_TO_CHANGE = {"model", "rounds", "quorum", "deadline", "device", "dtype", "eval_every"}
+_REPORT = "report.html"
 
 
 class _Swarm(Strict):
     """`swarm.json`. It holds the key to the validator's draws, so it is for its eyes only."""
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     facts: dict[str, object]
-    key: str
+    key: str = Field(pattern="^[0-9a-f]{64}$")
+
+    @property
+    def identity(self) -> str:
+        """Ties weights to their swarm, and does not give the key away."""
+        return hashlib.sha256(self.key.encode()).hexdigest()
 
 
 class SwarmFolder:
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self._ledger = path, Ledger(path, "swarm")
         self._swarm, self._rounds = path / "swarm.json", path / "rounds.jsonl"
         self._weights = path / "weights.safetensors"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        if self._swarm.exists():
+            self._stored()  # Other programs have files of that name too.
+        with claimed(self.path, self._swarm.name, "swarm"):
+            yield
+
+    def _stored(self) -> _Swarm:
+        what = f"{self._swarm} is not a swarm that this version can read"
+        return validated(_Swarm, read_json(self._swarm), what)
 
     def begin(self, settings: SwarmSettings, revision: str, data: str) -> Secret:
         """Start a swarm here, or confirm that this is the one that was."""
         facts = settings.model_dump(exclude=_FREE_TO_CHANGE) | {"model": revision, "data": data}
         if not self._swarm.exists():
-            new = _Swarm(facts=facts, key=Secret.fresh().key.hex())
-            write_private(self._swarm, new.model_dump_json(indent=2).encode())
-        try:
-            values = json.loads(self._swarm.read_bytes())
-        except ValueError:
-            raise InputError(f"{self._swarm} is damaged") from None
-        stored = validated(_Swarm, values, f"{self._swarm} is not a swarm of format 1")
+            write_json(self._swarm, _Swarm(facts=facts, key=Secret.fresh().key.hex()).model_dump())
+        stored = self._stored()
         if changed := [name for name, value in facts.items() if stored.facts.get(name) != value]:
             raise InputError(
-                f"{self.path} holds a swarm with another {', '.join(changed)}. Repeat its command "
-                "to resume it, or choose another --out"
+                f"{self._swarm} describes a swarm with another {', '.join(changed)}. Repeat its "
+                "command to resume it, or choose another --out"
             )
+        results = [_REPORT, *map(Path.as_posix, exported_files(settings.tuning))]
+        if stored.format == 1 and not self._ledger.path.exists() and (self.path / _REPORT).exists():
+            # Format 1 kept no list of its files.
+            self._ledger.reserve(name for name in results if (self.path / name).exists())
+        self._ledger.require_ours(results)
         return Secret(bytes.fromhex(stored.key))
 
     def save(self, gauntlet: Gauntlet, done: Round) -> None:
@@ -57,25 +87,55 @@ class SwarmFolder:
             file.write(done.model_dump_json().encode() + b"\n")
             file.flush()
             os.fsync(file.fileno())
-        metadata = {"format": "1", "round": str(done.round)}
-        write_private(
-            self._weights, safetensors.torch.save({"weights": gauntlet.weights}, metadata)
-        )
+        notes = {"round": str(done.round), "swarm": self._stored().identity}
+        notes["rounds"] = voucher(self._rounds.read_bytes())
+        write_tensors(self._weights, {"weights": gauntlet.weights}, notes)
+
+    def publish(self, page: str) -> None:
+        with drafts(self.path) as place:
+            (place / _REPORT).write_text(page, encoding="utf-8")
+            self._ledger.put({_REPORT: settled(place / _REPORT)})
 
     def restore(self, gauntlet: Gauntlet) -> list[Round]:
         """Put `gauntlet` back at the last round that was saved whole. Gives the rounds so far."""
-        lines = self._rounds.read_bytes().splitlines(True) if self._rounds.exists() else []
-        try:
-            if self._weights.exists():
-                with safetensors.safe_open(self._weights, "pt") as file:
-                    gauntlet.round = int(file.metadata()["round"])
-                    gauntlet.weights = file.get_tensor("weights").clone()
-            rounds = [Round.model_validate_json(lines[index]) for index in range(gauntlet.round)]
-        except (SafetensorError, ValidationError, IndexError):
-            raise InputError(f"{self._weights} or {self._rounds} is damaged") from None
-        write_private(self._rounds, b"".join(lines[: gauntlet.round]))
+        vouched = self._load_weights(gauntlet) if self._weights.exists() else None
+        with reading(self._rounds):
+            content = self._rounds.read_bytes() if gauntlet.round or self._rounds.exists() else b""
+            lines = content.splitlines(True)[: gauntlet.round]
+            rounds = [Round.model_validate_json(line) for line in lines if line.endswith(b"\n")]
+        in_order = all(each.round == number for number, each in enumerate(rounds, 1))
+        if not in_order or (vouched and not is_vouched(content, vouched)):
+            raise Damaged(self._rounds, "its lines are not those that this swarm wrote")
+        # A kill leaves at most the line of one round that was not saved.
+        if len(rounds) < gauntlet.round or content.count(b"\n") > gauntlet.round + 1:
+            raise InputError(
+                f"{self._weights} and {self._rounds} are not of the same round, so one of them is "
+                "damaged or missing. Restore it from a backup"
+            )
+        write_private(self._rounds, b"".join(lines))
         if rounds:
             gauntlet.standings = {
                 peer: each.model_copy() for peer, each in rounds[-1].peers.items()
             }
         return rounds
+
+    def _load_weights(self, gauntlet: Gauntlet) -> str | None:
+        """Gives what they vouch of the rounds."""
+        saved, stored = read_tensors(self._weights), self._stored()
+        weights, start = saved.tensors.get("weights"), gauntlet.model.start
+        if (
+            weights is None
+            or (weights.shape, weights.dtype) != (start.shape, start.dtype)
+            or not weights.isfinite().all()
+            or (
+                saved.notes.get("swarm") != stored.identity
+                if saved.is_sealed
+                else stored.format > 1
+            )
+        ):
+            raise Damaged(
+                self._weights, f"it is not of the swarm that {self._swarm.name} describes"
+            )
+        with reading(self._weights):
+            gauntlet.round, gauntlet.weights = int(saved.notes.get("round", "")), weights.clone()
+        return saved.notes.get("rounds")

@@ -35,8 +35,8 @@ class _Orders(Strict):
 
 
 def local_swarm(
-    data: Path,
-    out: Path,
+    data: Path | str,
+    out: Path | str,
     *,
     peers: str = DEFAULT_PEERS,
     settings: SwarmSettings = SwarmSettings(),  # noqa: B008

@@ -3,12 +3,10 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from splitward.files import write_private
 from splitward.report.pages import environment
 from splitward.report.plot import as_svg
 from splitward.swarm.gauntlet import Round
@@ -42,11 +40,10 @@ def summaries(rounds: Sequence[Round]) -> list[Summary]:
     return found
 
 
-def write_report(folder: Path, model: str, rounds: Sequence[Round]) -> None:
+def report_page(model: str, rounds: Sequence[Round]) -> str:
     peers = summaries(rounds)
     page = environment().get_template("swarm.html")
-    html = page.render(model=model, last=rounds[-1], peers=peers, plot=_plot(rounds, peers))
-    write_private(folder / "report.html", html.encode())
+    return page.render(model=model, last=rounds[-1], peers=peers, plot=_plot(rounds, peers))
 
 
 def _plot(rounds: Sequence[Round], peers: Sequence[Summary]) -> str:

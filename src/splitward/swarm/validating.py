@@ -9,14 +9,13 @@ from splitward.data.encoding import encode
 from splitward.data.reading import read_records
 from splitward.data.records import Columns
 from splitward.errors import InputError
-from splitward.locking import claimed
 from splitward.model.checkpoint import open_checkpoint
 from splitward.model.compute import Compute
 from splitward.swarm.folder import SwarmFolder
 from splitward.swarm.gauntlet import Gauntlet, Round
 from splitward.swarm.hub import Hub
 from splitward.swarm.model import FlatModel
-from splitward.swarm.report import write_report
+from splitward.swarm.report import report_page
 from splitward.swarm.settings import SwarmSettings
 from splitward.swarm.updates import CHUNK
 from splitward.wire.listening import Listener
@@ -29,8 +28,8 @@ _REPORT_EVERY = 20
 
 
 def validate(
-    data: Path,
-    out: Path,
+    data: Path | str,
+    out: Path | str,
     address: str,
     identity: Identity,
     *,
@@ -47,15 +46,15 @@ def validate(
     """
     checkpoint = open_checkpoint(settings.model)
     max_tokens = min(settings.max_tokens, checkpoint.max_positions)
-    encoded = encode(read_records(data, columns), checkpoint.tokenizer, max_tokens)
+    encoded = encode(read_records(Path(data), columns), checkpoint.tokenizer, max_tokens)
     if len(encoded.examples) < 2 * settings.holdout:
         raise InputError(
             f"{data} has {len(encoded.examples)} usable records, and a swarm needs twice its "
             f"--holdout of {settings.holdout}"
         )
     model = FlatModel(checkpoint, settings.tuning, Compute.choose(settings.device, settings.dtype))
-    with claimed(out, "swarm.json", "swarm"):
-        folder = SwarmFolder(out)
+    folder = SwarmFolder(Path(out))
+    with folder.locked():
         secret = folder.begin(settings, checkpoint.revision, encoded.digest)
         gauntlet = Gauntlet(model, settings, encoded.examples, secret)
         if rounds := folder.restore(gauntlet):
@@ -78,9 +77,9 @@ def validate(
                 on_round(rounds[-1])
                 quorum = 1
                 if gauntlet.round % _REPORT_EVERY == 0:
-                    write_report(out, checkpoint.name, rounds)
-            export(checkpoint, settings.tuning, model.named(gauntlet.weights), out)
-            write_report(out, checkpoint.name, rounds)
+                    folder.publish(report_page(checkpoint.name, rounds))
+            export(checkpoint, settings.tuning, model.named(gauntlet.weights), out, "swarm")
+            folder.publish(report_page(checkpoint.name, rounds))
             hub.finish(_punctual(rounds), _FAREWELL_SECONDS)
         finally:
             hub.abandon()
