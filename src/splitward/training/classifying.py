@@ -4,11 +4,12 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, linear
+from torch.nn.functional import linear
 
 from splitward.data.labelled import labels_of
 from splitward.errors import InputError
 from splitward.model.attention import Packed
+from splitward.model.logits import Logits
 from splitward.model.optimiser import Optimiser
 from splitward.protections.base import Crossing, Protection, Setting
 from splitward.protections.stack import ProtectionSpecs, spec_text, topology_of
@@ -51,10 +52,10 @@ class ClassifyingEnds(Ends):
         self._own["classifier/"] = optimiser, _CLASSIFIER_RATE
         self._optimisers.append(optimiser)
 
-    def _losses(self, crossing: Crossing, received: Tensor) -> tuple[Tensor, Tensor]:
+    def _losses(self, crossing: Crossing, received: Tensor) -> tuple[Logits, Tensor]:
         layout = Packed(crossing.lengths)
         final = self.tail(self.incoming(crossing, received, layout), layout)
-        logits = linear(final[crossing.batch.supervised].float(), self._classifier)
+        logits = Logits(linear(final[crossing.batch.supervised].float(), self._classifier))
         classes = [self._classes[label] for label in labels_of(crossing.batch.examples)]
-        wanted = torch.tensor(classes, device=logits.device)
-        return logits, cross_entropy(logits, wanted, reduction="none")
+        wanted = torch.tensor(classes, device=final.device)
+        return logits, logits.losses(wanted)

@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, pad
+from torch.nn.functional import pad
 
 from splitward.data.example import Example
 from splitward.data.padding import every_position
 from splitward.errors import InputError
 from splitward.model.adapters import make_trainable
 from splitward.model.attention import Layout, Packed
+from splitward.model.logits import Logits
 from splitward.model.optimiser import Optimiser
 from splitward.model.slices import Slice
 from splitward.protections.base import Crossing, Parts, Prediction, Setting
@@ -120,11 +121,12 @@ class Ends:
             torch.autograd.backward(tensors, gradients)
             self.accumulate()
 
-    def _losses(self, crossing: Crossing, received: Tensor) -> tuple[Tensor, Tensor]:
+    def _losses(self, crossing: Crossing, received: Tensor) -> tuple[Logits, Tensor]:
         batch, count = crossing.batch, len(crossing.batch.labels)
         keep = every_position(batch) if self.protections.shape else batch.supervised
-        logits = self.logits(crossing, received, Packed(crossing.lengths), keep).float()
-        losses = cross_entropy(logits, pad(batch.labels, (0, len(keep) - count)), reduction="none")
+        layout = Packed(crossing.lengths)
+        logits = self.tail.chunked_logits(self.incoming(crossing, received, layout), layout, keep)
+        losses = logits.losses(pad(batch.labels, (0, len(keep) - count)))
         return logits[:count], losses[:count]
 
     def accumulate(self) -> None:
