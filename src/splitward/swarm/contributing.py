@@ -8,6 +8,7 @@ from splitward.client.connecting import Patience
 from splitward.errors import LinkError
 from splitward.model.checkpoint import Checkpoint
 from splitward.model.compute import Compute
+from splitward.plurals import counted
 from splitward.settings import validated
 from splitward.swarm.messages import (
     MOST_TASK_TOKENS,
@@ -25,6 +26,7 @@ from splitward.wire.connection import Connection
 from splitward.wire.dialing import GrpcLink
 from splitward.wire.messages import Done
 from splitward.wire.tls import Identity
+from splitward.wire.waiting import REPLY_SECONDS, Waits
 
 log = logging.getLogger(__name__)
 
@@ -38,11 +40,13 @@ def contribute(
     name: str = "contributor",
     effort: int | None = None,
     retry_seconds: float = 600,
+    reply_seconds: float = REPLY_SECONDS,
     new_peer: Callable[[FlatModel, int], Peer] = Peer,
 ) -> int:
     """Gives the number of updates that it submitted. `effort` is in batches a round."""
     join = validated(Join, {"name": name, "revision": checkpoint.revision}, "bad option")
-    connection, patience = Connection(partial(GrpcLink, address, identity)), Patience(retry_seconds)
+    connection = Connection(partial(GrpcLink, address, identity, waits=Waits(reply_seconds)))
+    patience = Patience(retry_seconds)
     peer, submitted = None, 0
     while True:
         try:
@@ -58,7 +62,8 @@ def contribute(
                 Done.of(connection.send(submit.frame(update.tensors))())
                 patience.progressed()
                 submitted += 1
-                log.info("round %d: trained on %d records", task.round + 1, len(task.examples))
+                records = counted(len(task.examples), "record")
+                log.info("round %d: trained on %s", task.round + 1, records)
             return submitted
         except LinkError as error:
             patience.wait(error)

@@ -11,6 +11,7 @@ from splitward.data.records import Columns
 from splitward.errors import InputError
 from splitward.model.checkpoint import open_checkpoint
 from splitward.model.compute import Compute
+from splitward.plurals import counted
 from splitward.swarm.folder import SwarmFolder
 from splitward.swarm.gauntlet import Gauntlet, Round
 from splitward.swarm.hub import Hub
@@ -20,6 +21,7 @@ from splitward.swarm.settings import SwarmSettings
 from splitward.swarm.updates import CHUNK
 from splitward.wire.listening import Listener
 from splitward.wire.tls import Identity
+from splitward.wire.waiting import announcing
 
 log = logging.getLogger(__name__)
 
@@ -49,8 +51,8 @@ def validate(
     encoded = encode(read_records(Path(data), columns), checkpoint.tokenizer, max_tokens)
     if len(encoded.examples) < 2 * settings.holdout:
         raise InputError(
-            f"{data} has {len(encoded.examples)} usable records, and a swarm needs twice its "
-            f"--holdout of {settings.holdout}"
+            f"{data} has {counted(len(encoded.examples), 'usable record')}, and a swarm needs "
+            f"twice its --holdout of {settings.holdout}"
         )
     model = FlatModel(checkpoint, settings.tuning, Compute.choose(settings.device, settings.dtype))
     folder = SwarmFolder(Path(out))
@@ -71,7 +73,9 @@ def validate(
         try:
             on_listening(listener.address)
             while gauntlet.round < settings.rounds:
-                names, submitted = hub.gather(_punctual(rounds), quorum, on_waiting)
+                awaited = f"round {gauntlet.round + 1} waits for {counted(quorum, 'peer')} or more"
+                with announcing(awaited):
+                    names, submitted = hub.gather(_punctual(rounds), quorum, on_waiting)
                 rounds.append(gauntlet.close_round(names, submitted))
                 folder.save(gauntlet, rounds[-1])
                 on_round(rounds[-1])
