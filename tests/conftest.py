@@ -18,6 +18,12 @@ settings.register_profile(
 settings.load_profile("splitward")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def state_home(tmp_path_factory):
+    """Plans keep their spending here, and not in the user's own folder."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):
     """A random Llama of 4 blocks and width 64, with a byte tokenizer."""

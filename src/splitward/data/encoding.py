@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _BATCH_CHARACTERS = 1 << 18
 _MARGIN = 16  # tokens beside a clipped edge, which may differ from those of the whole text
+_MANY_TURNS = 1024
 _CHARACTERS_PER_TOKEN = 6
 """How much of a long turn is tokenised at first. More is, where that falls short of the limit."""
 
@@ -45,13 +46,15 @@ def encode(
     for batch in _batches(records):
         answered = {n: kept for n, record in batch if (kept := _up_to_last_response(record))}
         empty += len(batch) - len(answered)
-        for source, (runs, whole) in zip(answered, encoder.fit([*answered.values()]), strict=True):
+        early = {n: kept for n, record in answered.items() if (kept := encoder.early_turns(record))}
+        cramped += len(answered) - len(early)
+        for source, (runs, whole) in zip(early, encoder.fit([*early.values()]), strict=True):
             if length(runs) < 2:
                 cramped += 1
                 continue
             store.append(runs)
             sources.append(source)
-            truncated += not whole
+            truncated += not whole or early[source] is not answered[source]
     if not store:
         reasons = [f"{empty} had an empty prompt, response or text"] if empty else []
         if cramped:
@@ -110,6 +113,13 @@ class _Encoder:
         self._template = Template(tokenizer)
         self._tokeniser = Tokeniser(tokenizer)
         self._limit = max_tokens
+
+    def early_turns(self, record: Record) -> Record | None:
+        """Each turn takes a token, so later ones cannot be kept, and a template is slow on them."""
+        most = max(self._limit, _MANY_TURNS)
+        if len(record.turns) <= most:
+            return record
+        return _up_to_last_response(Record(turns=record.turns[:most]))
 
     def fit(
         self, records: Sequence[Record], characters_per_token: int = _CHARACTERS_PER_TOKEN

@@ -13,6 +13,9 @@ from splitward.errors import InputError
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+_CHARACTERS_PER_TOKEN = 64
+_LONGEST_WORD = 100  # WordPiece splits a word up to this length, and a longer one is one token.
+
 
 @dataclass(frozen=True, slots=True)
 class Labelled(Example):
@@ -34,7 +37,14 @@ def labelled(
     text: str, label: str, tokenizer: "PreTrainedTokenizerBase", max_tokens: int
 ) -> tuple[Labelled, bool]:
     """The example, and whether it holds the whole text."""
-    own = tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+    reach = _CHARACTERS_PER_TOKEN * max_tokens
+    while True:  # Only as much is tokenised as gives twice the tokens that can be kept.
+        own = tokenizer.encode(
+            text[:reach], add_special_tokens=False, split_special_tokens=True, verbose=False
+        )
+        if reach >= len(text) or len(own) > 2 * max_tokens + _LONGEST_WORD:
+            break
+        reach *= 4
     kept = own[: max_tokens - 2]
     ids = (tokenizer.cls_token_id, *kept, tokenizer.sep_token_id)
     parts = (Part.TEMPLATE, *[Part.PROMPT] * len(kept), Part.TEMPLATE)

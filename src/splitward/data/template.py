@@ -11,8 +11,6 @@ from datetime import date
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
-from jinja2 import TemplateError
-
 from splitward.data.records import Role
 from splitward.errors import InputError
 
@@ -78,9 +76,13 @@ class Template:
         if not self._tokenizer.chat_template:
             lines = (f"{role.title()}: {mark}" for role, mark in zip(roles, markers, strict=True))
             return _MARKER.split("\n".join(lines))
-        source = _TODAY.sub(
-            lambda call: repr(_TEMPLATE_DATE.strftime(call[2])), self._tokenizer.get_chat_template()
-        )
+        try:
+            source = _TODAY.sub(
+                lambda call: repr(_TEMPLATE_DATE.strftime(call[2])),
+                self._tokenizer.get_chat_template(),
+            )
+        except (TypeError, ValueError):
+            raise InputError("the model's chat template is not text, or has no default") from None
         # Templates refuse, or skip, roles that they do not know: those turns become the user's.
         for folded in ((), ("tool",), ("tool", "system")):
             messages: list[dict[str, str]] = []
@@ -96,7 +98,7 @@ class Template:
                 rendered = self._tokenizer.apply_chat_template(
                     messages, tokenize=False, chat_template=source
                 )
-            except TemplateError:
+            except Exception:  # A template is a program, and may fail in any way.
                 continue
             pieces = _MARKER.split(str(rendered))
             if list(map(int, pieces[2::3])) == list(range(len(roles))):

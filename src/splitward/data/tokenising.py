@@ -80,12 +80,13 @@ class Tokeniser:
 
     def _keep_as_text(self, layout: Layout, tokens: Tokens) -> Tokens:
         """Keep the template's special tokens, and tokenise all between them as ordinary text."""
-        anchors = []
+        anchors, ends = [], [span.end for span in layout.spans]
         for number, (start, end) in zip(*tokens, strict=True):
             # A token may swallow the whitespace beside it, so look where its own spelling lies.
             if number in self._special:
                 at = layout.text.find(self._special[number], start, end)
-                if at >= 0 and not any(span.start <= at < span.end for span in layout.spans):
+                turn = bisect_right(ends, at)
+                if at >= 0 and (turn == len(ends) or at < layout.spans[turn].start):
                     anchors.append((number, start, end))
         starts = [0, *(end for _, _, end in anchors)]
         ends = [*(start for _, start, _ in anchors), len(layout.text)]

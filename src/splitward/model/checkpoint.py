@@ -1,7 +1,7 @@
 """A public pretrained model: its configuration, tokenizer and weights, read one at a time."""
 
 import hashlib
-import json
+import logging
 import os
 from functools import cached_property
 from pathlib import Path
@@ -14,10 +14,20 @@ from torch import nn
 from splitward.errors import InputError
 from splitward.model.compute import Compute
 from splitward.model.hub import download, local_folder
+from splitward.model.model_files import (
+    check_config,
+    damaged,
+    first_line,
+    reading_tokenizer,
+    shard_names,
+)
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+log = logging.getLogger(__name__)
+
+_SLOW_TO_HASH = 1 << 31
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "tokenizer*.model"]
 _WEIGHT_FILES = ["model*.safetensors"]
 _ROBERTAS = ("roberta", "xlm-roberta")
@@ -37,6 +47,8 @@ class Checkpoint:
     """Frozen weights are shared by all who load them from one Checkpoint, and freed after."""
 
     def __init__(self, name: str, folder: Path, commit: str | None = None) -> None:
+        check_config(folder)
+
         from transformers import AutoConfig
 
         self.name, self.folder, self.commit = name, folder, commit
@@ -44,9 +56,11 @@ class Checkpoint:
             self.config: PreTrainedConfig = AutoConfig.from_pretrained(
                 folder, trust_remote_code=False
             )
-        except (OSError, ValueError) as error:
-            reason = str(error).strip().splitlines()[0]
-            raise InputError(f"{name} is not a model that Transformers knows: {reason}") from None
+        except Exception as error:  # Each family's class fails on a bad value in its own way.
+            raise InputError(
+                f"{name} is not a model that Transformers knows, by its config.json: "
+                f"{first_line(error)}"
+            ) from None
         self._loaded: WeakValueDictionary[tuple[str, Compute], nn.Parameter] = WeakValueDictionary()
 
     @property
@@ -80,21 +94,26 @@ class Checkpoint:
     def tokenizer(self) -> "PreTrainedTokenizerBase":
         from transformers import AutoTokenizer
 
-        try:
-            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            reason = str(error).strip().splitlines()[0]
-            raise InputError(f"{self.name} has no usable tokenizer: {reason}") from None
+        with reading_tokenizer(self.folder, self.name):
+            tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+                self.folder, trust_remote_code=False
+            )
+            # Where files are missing, Transformers makes a tokenizer of special tokens alone.
+            if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+                raise ValueError("its vocabulary is empty")
+            ids = tokenizer.encode("a")
+            rows = getattr(self.config.get_text_config(), "vocab_size", None)
+            if rows and max(tokenizer.vocab_size - 1, tokenizer.eos_token_id or 0, *ids) >= rows:
+                raise ValueError(f"it has more tokens than the {rows:,} in config.json")
+        return tokenizer
 
     @cached_property
     def weight_files(self) -> list[Path]:
         if self.commit:
             download(self.name, self.commit, _WEIGHT_FILES)
-        index = self.folder / "model.safetensors.index.json"
-        shards = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else ()
-        files = [self.folder / name for name in sorted(set(shards)) or ["model.safetensors"]]
+        files = [self.folder / name for name in shard_names(self.folder)]
         for file in files:
-            if not file.exists():
+            if not file.is_file():
                 raise InputError(
                     f"{self.name} has no {file.name}. Pickled weights can run code, so only "
                     "safetensors are read: convert the model with save_pretrained"
@@ -111,6 +130,8 @@ class Checkpoint:
                 # The hub's cache names a large file by its SHA-256.
                 digest.update(bytes.fromhex(blob.name))
             else:
+                if path.stat().st_size > _SLOW_TO_HASH:
+                    log.info("reading %s, to tell which model it is", path)
                 with path.open("rb") as file:
                     digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()
@@ -125,7 +146,7 @@ class Checkpoint:
                     for name in file.keys():  # noqa: SIM118
                         found[name] = path, tuple(file.get_slice(name).get_shape())
             except SafetensorError as error:
-                raise InputError(f"{path} is damaged ({error}); fetch it again") from None
+                raise damaged(path, first_line(error)) from None
         return found
 
     def is_loaded(self, name: str, compute: Compute) -> bool:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from splitward.errors import InputError
+from splitward.model.model_files import first_line
 from splitward.terminal import unguarded
 
 log = logging.getLogger(__name__)
@@ -66,7 +67,7 @@ def download(repository: str, revision: str | None, patterns: list[str]) -> Path
         return Path(folder)
     except Exception as error:  # The hub's client passes on those of whichever HTTP library it has.
         if not wait.is_over:
-            reason = str(error).strip().partition("\n")[0] or type(error).__name__
+            reason = first_line(error)
             raise InputError(
                 f"model {repository!r} is not a folder, and the hub did not give it: {reason}"
             ) from None
