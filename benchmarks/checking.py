@@ -4,6 +4,7 @@ python -m benchmarks.checking honest DATA --dtype bfloat16 --steps 500
 python -m benchmarks.checking cheats DATA --dtype bfloat16
 python -m benchmarks.checking rate DATA --runs 40
 python -m benchmarks.checking overhead DATA --steps 100
+python -m benchmarks.checking dtypes DATA --steps 5
 """
 
 import argparse
@@ -124,8 +125,35 @@ def overhead(bench):
     print(f"overhead at the default's largest share: {commit + MOST_SHARE * check:.1%}")
 
 
+def dtypes(bench):
+    """The client's CPU time in a check, of a float32 server and of a bfloat16 one."""
+    seconds = {}
+    for dtype in ("float32", "bfloat16"):
+        bench.settings = bench.settings.model_copy(update={"dtype": dtype})
+        session, spent = bench.session(cheats.honest, 1.0), seconds.setdefault(dtype, [])
+
+        def timed(*inputs, judge=session.trunk.judge.require_honest, spent=spent):
+            started = time.process_time()
+            judge(*inputs)
+            spent.append(time.process_time() - started)
+
+        session.trunk.judge.require_honest = timed
+        for _ in range(1 + bench.options.steps):
+            bench.step(session)
+        print(f"{dtype}: {', '.join(f'{each:.2f}' for each in spent)} s", flush=True)
+    plain, halved = seconds.values()
+    print(f"first check {halved[0] / plain[0]:.2f} times as dear,", end=" ")
+    print(f"later ones {sum(halved[1:]) / sum(plain[1:]):.2f} times")
+
+
 if __name__ == "__main__":
-    parts = {"honest": honest, "cheats": caught, "rate": rate, "overhead": overhead}
+    parts = {
+        "honest": honest,
+        "cheats": caught,
+        "rate": rate,
+        "overhead": overhead,
+        "dtypes": dtypes,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("data", type=Path)

@@ -1,17 +1,22 @@
 """Decide whether one step of a server, with its state before and after, was honest work."""
 
+import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cache
 
 import torch
 from torch import Tensor, nn
 
-from splitward.client.checking_replay import Pass, Replayer, Work, over_wire
+from splitward.client.checking_replay import Pass, Replayer, Work, is_emulated, over_wire
 from splitward.model.compute import Compute
 from splitward.model.optimiser import BETAS, Optimiser
 from splitward.training.trunk import RemoteTrunk
 from splitward.wire.messages import Apply
+from splitward.wire.waiting import announcing
+
+log = logging.getLogger(__name__)
 
 State = Mapping[str, Tensor]
 
@@ -61,7 +66,11 @@ class Judge:
         served = Work(gradients=gradients)
         for each in step.passes.values():
             served.add(each.lengths, each.output, each.returned)
-        self._compare(served, step, request.scale, before)
+        activity = f"recomputing step {request.step + 1} here, to check the server"
+        if not self.errors:
+            log.info("%s (--check-share)", activity)
+        with announcing(activity):
+            self._compare(served, step, request.scale, before)
 
     def _applied_gradient(self, request: Apply, before: State, after: State) -> dict[str, Tensor]:
         """The gradient that Adam's first moment shows, if all else in `after` follows from it."""
@@ -92,21 +101,29 @@ class Judge:
         """Honest rounding depends on model and batch, so it is measured, never assumed.
 
         The measure is the client's own result in the server's dtype against its own in float32.
-        That is dear, so it is taken again only when the server is further off than last time.
+        That takes both, so it is taken again only when the server is further off than last time.
+        Otherwise the faster of the two is enough.
         """
         passes, wire = list(step.passes.values()), self._trunk.wire_dtype
-        exact = self._replayer(self._dtype).run(before, passes, scale, wire)
-        own = Work(
-            [over_wire(each, wire) for each in exact.outputs],
-            [over_wire(each, wire) for each in exact.returned],
-            exact.gradients,
-        )
-        # Two honest results are each a rounding error from the truth, so this bound is stricter.
-        if not self._beyond(served.distances(own)):
+
+        @cache
+        def replay(dtype: torch.dtype) -> Work:
+            return self._replayer(dtype).run(before, passes, scale, wire)
+
+        def as_served() -> Work:
+            own = replay(self._dtype)
+            return Work(
+                [over_wire(each, wire) for each in own.outputs],
+                [over_wire(each, wire) for each in own.returned],
+                own.gradients,
+            )
+
+        emulated = is_emulated(Compute(self._device, self._dtype))
+        # Two honest results are each a rounding error from the truth, so neither bound is looser.
+        if not self._beyond(served.distances(replay(torch.float32) if emulated else as_served())):
             return
-        if self._dtype != torch.float32:
-            exact = self._replayer(torch.float32).run(before, passes, scale, wire)
-        self._rounding = own.distances(exact)
+        exact = replay(torch.float32)
+        self._rounding = as_served().distances(exact)
         if name := self._beyond(served.distances(exact)):
             error, tolerance = self.errors[name]
             raise Fault(f"its {name} is off by {error:.2%}, where rounding allows {tolerance:.2%}")

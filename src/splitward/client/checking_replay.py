@@ -1,10 +1,13 @@
 """Recompute the trunk's passes of one step, and measure how far two results lie apart."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from splitward.model.adapters import make_trainable
 from splitward.model.attention import Packed
@@ -15,6 +18,16 @@ from splitward.model.streamed import StreamedSlice
 from splitward.wire.frames import Frame
 from splitward.wire.messages import Open
 from splitward.wire.states import pack_states, unpack_states
+
+_ATEN = torch.ops.aten
+_PRODUCTS = {
+    _ATEN.mm.default,
+    _ATEN.addmm.default,
+    _ATEN.bmm.default,
+    _ATEN.baddbmm.default,
+    _ATEN._scaled_dot_product_flash_attention_for_cpu.default,
+    _ATEN._scaled_dot_product_flash_attention_for_cpu_backward.default,
+}
 
 
 @dataclass
@@ -53,6 +66,30 @@ class Work:
         }
 
 
+class _ProductsInFloat32(TorchDispatchMode):
+    """bfloat16 products by float32's kernels, which are a hundred times as fast on a CPU without
+    the instructions. They round as a GPU's do: it too sums in float32 and rounds the result."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op not in _PRODUCTS or args[0].dtype != torch.bfloat16:
+            return op(*args, **kwargs)
+        result = op(*map(_widened, args), **{key: _widened(each) for key, each in kwargs.items()})
+        if isinstance(result, Tensor):
+            return result.bfloat16()
+        # Attention's [batch, heads, tokens] log-sums are float32 in any case.
+        return tuple(each.bfloat16() if each.ndim == 4 else each for each in result)
+
+
+def _widened(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.dtype == torch.bfloat16 else value
+
+
+def is_emulated(compute: Compute) -> bool:
+    """Whether the device lacks instructions for this dtype."""
+    return compute.dtype not in (torch.float32, Compute.choose(str(compute.device)).dtype)
+
+
 class Replayer:
     """The client's own trunk. Under LoRA it holds the frozen weights of one block at a time."""
 
@@ -64,11 +101,17 @@ class Replayer:
         self._entry = None if entry is None else entry.to(compute.device)
         self.weights = make_trainable(opening.tuning, self._trunk)
 
-    @torch.enable_grad()
     def run(
         self, state: Mapping[str, Tensor], passes: Sequence[Pass], scale: float, wire: torch.dtype
     ) -> Work:
         """Inputs are rounded as the wire rounded them, and results are not."""
+        with _ProductsInFloat32() if is_emulated(self._trunk.compute) else nullcontext():
+            return self._run(state, passes, scale, wire)
+
+    @torch.enable_grad()
+    def _run(
+        self, state: Mapping[str, Tensor], passes: Sequence[Pass], scale: float, wire: torch.dtype
+    ) -> Work:
         compute = self._trunk.compute
         for name, weight in self.weights.items():
             weight.data.copy_(state[name])
