@@ -1,7 +1,18 @@
+from contextlib import suppress
+
 import pytest
 import torch
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
+from hypothesis import given
+from hypothesis import strategies as st
+from malformed import damaged
 
-from splitward import InputError, make_certificates
+from splitward import InputError, make_certificates, serve
+from splitward.attestation.handshake import Attest
+from splitward.attestation.policy import Policy
+from splitward.wire.connection import Connection
+from splitward.wire.dialing import GrpcLink
 from splitward.wire.frames import Frame
 from splitward.wire.states import pack_states, unpack_states
 from splitward.wire.tls import Identity
@@ -40,3 +51,65 @@ def test_certs_writes_nothing_on_bad_input(arguments, tmp_path):
     with pytest.raises(InputError):
         make_certificates(tmp_path, **arguments)
     assert not list(tmp_path.iterdir())
+
+
+def test_certs_and_serve_take_strings(tiny_folder, tmp_path):
+    server, client = make_certificates(str(tmp_path), "127.0.0.1")
+    with serve(str(tiny_folder), "127.0.0.1:0", str(server)) as address:
+        connection = Connection(lambda: GrpcLink(address, Identity.load(str(client), "client")))
+        assert connection.send(Attest().frame())().op == "done"
+        connection.hang_up()
+
+
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    return make_certificates(tmp_path_factory.mktemp("certs"), ["127.0.0.1"])[1]
+
+
+PEM_FILES = ["key.pem", "certificate.pem", "authority.pem"]
+
+
+def load_changed(folder, name, change):
+    path = folder / name
+    original = path.read_bytes()
+    path.write_bytes(change(original))
+    try:
+        return Identity.load(folder, "client")
+    finally:
+        path.write_bytes(original)
+
+
+@pytest.mark.parametrize("name", PEM_FILES)
+@pytest.mark.parametrize("damage", ["cut short", "one letter"])
+def test_a_damaged_certificate_or_key_is_named(name, damage, client):
+    def change(pem):
+        # In the key's secret, or in a certificate's serial number.
+        at = pem.index(b"\n") + (60 if name == "key.pem" else 30)
+        letter = b"B" if pem[at] == ord("A") else b"A"
+        return pem[:at] + (letter + pem[at + 1 :] if damage == "one letter" else b"")
+
+    with pytest.raises(InputError, match=f"{name}.* is damaged"):
+        load_changed(client, name, change)
+
+
+@given(st.sampled_from(PEM_FILES), st.data())
+def test_any_change_to_a_certificate_is_refused_or_changes_nothing(client, name, data):
+    def meaning(identity):
+        key = load_pem_private_key(identity.key, None).private_numbers()
+        pems = identity.certificate, identity.authority
+        return key, [x509.load_pem_x509_certificate(pem).tbs_certificate_bytes for pem in pems]
+
+    with suppress(InputError):
+        changed = load_changed(client, name, lambda pem: data.draw(damaged(pem)))
+        assert meaning(changed) == meaning(Identity.load(client, "client"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["online = ", "a = " + "[" * 5000, "format = " + "9" * 5000, 'manifests = "\\u0000"', "\0"],
+    ids=["cut", "deep", "huge", "path", "zero"],
+)
+def test_a_damaged_policy_is_named(text, tmp_path):
+    (tmp_path / "policy.toml").write_text(text)
+    with pytest.raises(InputError, match=r"policy\.toml"):
+        Policy.load(tmp_path / "policy.toml")
