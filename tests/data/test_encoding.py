@@ -202,6 +202,25 @@ def test_a_template_that_prints_the_date_gives_the_same_tokens_every_day():
     assert tokenizer.decode(one(Record.pair("a", "b"), tokenizer).ids).startswith("<s>2025-001")
 
 
+def test_a_template_is_given_no_more_turns_than_could_be_kept(monkeypatch):
+    tokenizer, lengths = tokenizer_with("default_system"), []
+    render = tokenizer.apply_chat_template
+
+    def counting(messages, **options):
+        lengths.append(len(messages))
+        return render(messages, **options)
+
+    monkeypatch.setattr(tokenizer, "apply_chat_template", counting)
+    first, late = (
+        Record.pair("Hello", "Fine."),
+        (*[Turn("user", "a")] * 3000, Turn("assistant", "b")),
+    )
+    encoded = encode([Record(turns=first.turns + late), Record(turns=late)], tokenizer, 64)
+    assert max(lengths) <= 1024
+    assert list(encoded.examples) == list(encode([first], tokenizer, 64).examples)
+    assert (encoded.truncated, encoded.dropped) == (1, 1)
+
+
 def test_preview_shows_the_trained_part_and_keeps_text_inert(tmp_path):
     tokenizer_with("own_bos_and_trim").save_pretrained(tmp_path)
     GPT2Config().save_pretrained(tmp_path)

@@ -2,8 +2,9 @@ import csv
 import gzip
 import io
 import json
+import re
 import tracemalloc
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 
 import pyarrow
@@ -53,6 +54,11 @@ SAVINGS = {
     "tab.tsv": table("\t"),
     "header_case.csv": table(header=("Prompt ", "RESPONSE")),
     "title.csv": "Clinic export, March\n,\n\n" + table(),
+    "fenced.csv": f"```csv\n{table()}```\n",
+    "joined.json": json.dumps(ROWS[:1]) + "\n" + json.dumps(ROWS[1]) + json.dumps(ROWS[2:]),
+    "pretty_own_list.json": "".join(
+        json.dumps({"examples": ROWS, **row}, indent=1) for row in ROWS
+    ),
     "sep_hint.csv": "sep=;\n" + table(";"),
     "blank_rows.csv": table(rows=[PAIRS[0], ("", ""), (), *PAIRS[1:]]),
     "joined.csv": table(rows=PAIRS[:1]) + table(rows=PAIRS[1:]),
@@ -159,6 +165,47 @@ def test_an_error_names_file_and_cause_and_quotes_nothing(read, name, content, c
     assert name in message
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "columns"),
+    [
+        ("a.csv", "Okafor,Ada,asthma\nNovak,Jan,flu\n", {}),
+        ("a.csv", "Okafor,Ada,asthma\nNovak,Jan,flu\n", {"text": "note"}),
+        ("a.tsv", "Okafor\nNovak\n", {}),
+        ("a.jsonl", '{"Okafor": "x", "Ada": "asthma"}', {}),
+        ("a.jsonl", '{"text": "a"}\n{"question": "a", "id": 1, "Okafor": "x"}', {}),
+        ("a.json", '{"Okafor": {"text": "asthma"}, "Ada": {"text": "b"}}', {}),
+    ],
+)
+def test_what_stands_for_a_header_is_not_quoted(read, name, content, columns):
+    with pytest.raises(InputError, match="column") as caught:
+        read(name, content, **columns)
+    assert not re.search("Okafor|Ada|asthma", str(caught.value))
+
+
+def test_usual_column_names_are_listed(read):
+    with pytest.raises(InputError, match="it has ID, section_text, dialogue and 1 more"):
+        read("a.csv", "ID,section_text,dialogue,Okafor\n1,a,b,c\n")
+
+
+def test_an_object_among_wrappers_is_not_passed_over(read):
+    with pytest.raises(InputError, match=r"record 4.*under 'data'"):
+        read("a.json", json.dumps({"data": ROWS}) + "\n" + json.dumps({"rows": ROWS}))
+
+
+def test_a_path_may_be_a_string():
+    assert list(read_records(str(sample_path()))) == list(read_records(sample_path()))
+
+
+def test_a_long_read_says_how_far_it_has_come(tmp_path, monkeypatch, caplog):
+    (tmp_path / "a.txt").write_text(("word " * 4000 + "\n") * 20)
+    monkeypatch.setattr("splitward.data.reading.monotonic", count().__next__, raising=False)
+    with caplog.at_level("INFO", "splitward"):
+        assert len(list(read_records(tmp_path / "a.txt"))) == 20
+    found = re.findall(r"a.txt: (\d+) records, (\d+)% of the file", caplog.text)
+    assert [int(records) for records, _ in found] == [6, 12, 18]
+    assert all(abs(int(share) - 5 * int(records)) <= 3 for records, share in found)
+
+
 @pytest.mark.parametrize("name", ["a.json", "a.jsonl", "a.csv"])
 def test_a_file_is_never_held_whole(tmp_path, name):
     rows = [{"text": "word " * 2000}] * 4000
@@ -169,10 +216,10 @@ def test_a_file_is_never_held_whole(tmp_path, name):
     }[name]
     (tmp_path / name).write_text(content)
     tracemalloc.start()
-    count = sum(1 for _ in read_records(tmp_path / name))
+    found = sum(1 for _ in read_records(tmp_path / name))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert count == len(rows)
+    assert found == len(rows)
     assert peak < len(content) / 10
 
 

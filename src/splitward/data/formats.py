@@ -214,6 +214,9 @@ def table_rows(source: IO[bytes], columns: Columns) -> Rows:
             islice(_lines(file), HEADER_WITHIN_LINES), columns
         )
         file.seek(0)
+        # A table copied from Markdown opens with a fence, and the one that closes it is no row.
+        fence = ["```"] if skipped and file.read(3) == "```" else None
+        file.seek(0)
         line, length = skipped + 1, 0
 
         def counted_lines() -> Iterator[str]:
@@ -235,7 +238,7 @@ def table_rows(source: IO[bytes], columns: Columns) -> Rows:
         used = [(name, places[name]) for name in find_shape(tuple(places), columns).names]
         try:
             for cells in rows:
-                if "".join(cells).strip() and cells != header:
+                if "".join(cells).strip() and cells not in (header, fence):
                     count = len(cells)
                     if count > len(header) and "".join(cells[len(header) :]).strip():
                         raise LineError(

@@ -1,6 +1,7 @@
 """`splitward identifiers`: what `sanitize` would replace in a file, and what it would miss."""
 
 import json
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -31,7 +32,7 @@ def command(
     from splitward.errors import InputError
     from splitward.files import write_private
 
-    if missed and missed.exists():
+    if missed and os.path.lexists(missed):
         raise InputError(f"{missed} exists; give --missed a new file, so that no list is lost")
     result = coverage(read_records(data or sample_path(), columns), options.detector())
     if missed:

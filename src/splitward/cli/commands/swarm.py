@@ -13,6 +13,7 @@ from splitward.plurals import counted
 from splitward.settings import DEFAULT_MODEL, DtypeChoice
 from splitward.swarm.settings import DEFAULT_PEERS, MOST_EFFORT, SwarmSettings
 from splitward.wire.addresses import split_address
+from splitward.wire.waiting import LONGEST_SECONDS, REPLY_SECONDS
 
 if TYPE_CHECKING:
     from splitward.swarm.gauntlet import Round
@@ -88,6 +89,14 @@ def contribute_command(
     retry_seconds: Annotated[
         float, typer.Option(min=0, help="How long to keep trying after the link breaks.")
     ] = 600,
+    reply_seconds: Annotated[
+        float,
+        typer.Option(
+            min=0.001,
+            max=LONGEST_SECONDS,
+            help="How long to wait for one reply, such as the first task.",
+        ),
+    ] = REPLY_SECONDS,
     device: Annotated[str, typer.Option(help="A PyTorch device.")] = "auto",
     dtype: Annotated[DtypeChoice, typer.Option(help="auto is bfloat16 where it is fast.")] = "auto",
 ) -> None:
@@ -108,6 +117,7 @@ def contribute_command(
         name=name,
         effort=effort,
         retry_seconds=retry_seconds,
+        reply_seconds=reply_seconds,
     )
     print(f"the swarm has finished, with {counted(submitted, 'update')} submitted")
 
