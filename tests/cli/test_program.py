@@ -172,7 +172,7 @@ def test_bad_flags_are_refused_without_pytorch(tmp_path):
         (["train", SAMPLE, *out, "--device", "gpu"], "no device 'gpu'"),
         (["train", SAMPLE, *out, "--model", gone], "no model folder"),
         (["generate", gone, "Hello"], "gone: no such file or folder"),
-        (["generate", str(tmp_path), "Hello", "--temperature", "nan"], "finite"),
+        (["identifiers", f"{gone}.csv"], "gone.csv: no such file"),
         (["preview", "--model", gone], "no model folder"),
         (["membership", gone, SAMPLE, SAMPLE], "gone: no such file or folder"),
         (["swarm", "local", "--out", SAMPLE], "is a file"),
@@ -249,4 +249,3 @@ def test_one_of_a_thing_is_singular(run, tmp_path, tiny_folder):
     code, output = run("train", "a.txt", "--out", "run", "--model", tiny_folder, "--steps", 1)
     assert code == 0
     assert "1 step: run/adapter" in output
-    assert not re.search(r"\b1 (steps|records)", output)

@@ -1,7 +1,6 @@
 """The commands, gathered into one Typer application."""
 
 import importlib
-import math
 import pkgutil
 from typing import Annotated, Any
 
@@ -9,7 +8,6 @@ import typer
 from typer.core import TyperCommand, TyperGroup, TyperOption
 
 from splitward.cli import commands
-from splitward.errors import InputError
 from splitward.terminal import guarded_output
 
 
@@ -37,10 +35,6 @@ class _Command(TyperCommand):
         super().format_help(ctx, formatter)
 
     def invoke(self, ctx: Any) -> Any:
-        for option in self.params:
-            # No comparison holds for NaN, so it passes every range.
-            if isinstance(value := ctx.params.get(option.name), float) and not math.isfinite(value):
-                raise InputError(f"{option.opts[0]} must be a finite number")
         with guarded_output():
             return super().invoke(ctx)
 

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from splitward.cli import data_options
+from splitward.cli.early import check_flags
 from splitward.cli.options import flags_from
 from splitward.data.records import Columns
 from splitward.identifiers.options import DetectorOptions
@@ -26,6 +27,8 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="Print the counts as JSON.")] = False,
 ) -> None:
     """Count the identifiers that `sanitize` finds in a file, and those it may miss."""
+    check_flags(data=[data], columns=columns, inputs=[options.terms, missed and missed.parent])
+
     from splitward.auditing.missed import coverage
     from splitward.data.reading import read_records
     from splitward.data.sample import sample_path
