@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import zip_longest
+from typing import TypeVar
 
-from splitward.attestation.handshake import Attestation, attest_server
+from splitward.attestation.handshake import attest_server
 from splitward.attestation.policy import Policy
 from splitward.client.options import RETRY_SECONDS, Remote
 from splitward.errors import InputError, LinkError
@@ -27,6 +28,8 @@ log = logging.getLogger(__name__)
 
 # An address that has never answered is more likely wrong than down.
 _FIRST_CONTACT_SECONDS = 15
+
+T = TypeVar("T")
 
 
 def protections_for(protect: str, remote: Remote) -> ProtectionSpecs:
@@ -67,23 +70,15 @@ def connections(remote: Remote, session: Session) -> Iterator[list[Connection]]:
 def _dial(address: str, identity: Identity, remote: Remote, revision: str) -> Callable[[], Link]:
     if remote.attestation is None:
         return partial(GrpcLink, address, identity, waits=remote.waits)
-    found = _attested(address, identity, Policy.load(remote.attestation), remote, revision)
+    policy = Policy.load(remote.attestation)
+    found = Patience(remote.retry_seconds).until(
+        lambda: attest_server(address, identity, policy, revision=revision, waits=remote.waits)
+    )
     if found.dial is None:
         reasons = found.appraisal.explanation()
         raise InputError(f"{address} is not attested, so nothing was sent:\n{reasons}")
     log.info("%s passed attestation at every level", address)
     return found.dial
-
-
-def _attested(
-    address: str, identity: Identity, policy: Policy, remote: Remote, revision: str
-) -> Attestation:
-    patience = Patience(remote.retry_seconds)
-    while True:
-        try:
-            return attest_server(address, identity, policy, revision=revision, waits=remote.waits)
-        except LinkError as error:
-            patience.wait(error)
 
 
 class Patience:
@@ -101,6 +96,14 @@ class Patience:
 
     def progressed(self) -> None:
         self._since, self._pause, self._next_notice = None, 0.0, 0.0
+
+    def until(self, attempt: Callable[[], T]) -> T:
+        """The result of the first attempt that meets no LinkError."""
+        while True:
+            try:
+                return attempt()
+            except LinkError as error:
+                self.wait(error)
 
     def wait(self, error: LinkError) -> None:
         now, busy = time.monotonic(), isinstance(error, Busy)

@@ -171,10 +171,11 @@ class GrpcLink:
             elif asked.waited >= due:
                 due = waiting.next_notice(asked.waited)
                 log.info(
-                    "waiting for %s to %s `%s`: %.0f s so far, of %g at most (--reply-seconds)",
+                    "waiting for %s to %s `%s`: %.0f s so far, of %s (--reply-seconds)",
                     self._address,
                     "connect and answer" if self._slowest is None else "answer",
-                    *(asked.op, asked.waited, bound),
+                    *(asked.op, asked.waited),
+                    f"{bound:g} at most" + (f", or {stall:g} if it is idle" if stall else ""),
                 )
 
     def _give_up(self, asked: _Asked, how_long: str) -> None:
