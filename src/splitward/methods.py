@@ -4,13 +4,17 @@ import importlib
 import inspect
 import pkgutil
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
+from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 from splitward.errors import InputError
 from splitward.settings import Strict, validated
+
+_DECLARED = re.compile(r"""^    name(?:: .*)? = ["']([\w.-]+)["']""", re.MULTILINE)
 
 
 class Channel(StrEnum):
@@ -87,6 +91,18 @@ def split_spec(text: str) -> tuple[str, dict[str, str]]:
     return name, values
 
 
+def require_known(kind: str, name: str, known: Collection[str]) -> None:
+    if name not in known:
+        raise InputError(f"no {kind} named {name!r}; choose from {', '.join(known)}")
+
+
+def declared_names(kind: str) -> list[str]:
+    """The names of the attacks or protections, read from their files without importing PyTorch."""
+    package = importlib.import_module(f"{__package__}.{kind}s")
+    files = (file for folder in package.__path__ for file in Path(folder).glob("*.py"))
+    return sorted(name for file in files for name in _DECLARED.findall(file.read_text("utf-8")))
+
+
 class Registry(Generic[M]):
     """The named subclasses of `base` in the modules of one package, so a new file is enough."""
 
@@ -106,10 +122,7 @@ class Registry(Generic[M]):
     def parse(self, text: str) -> Spec[M]:
         """Read `name` or `name:key=value,key=value`."""
         name, values = split_spec(text)
-        if name not in self.methods:
-            raise InputError(
-                f"no {self.kind} named {name!r}; choose from {', '.join(self.methods)}"
-            )
+        require_known(self.kind, name, self.methods)
         method = self.methods[name]
         for key in values:
             if key not in method.Options.model_fields:

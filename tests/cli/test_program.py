@@ -168,6 +168,7 @@ def test_bad_flags_are_refused_without_pytorch(tmp_path):
         (["train", SAMPLE, *out, "--text-column", "note"], "no column 'note'"),
         (["train", SAMPLE, *out, "--protect", "noise:sigma"], "KEY=VALUE"),
         (["train", SAMPLE, *out, "--protect", "noise+"], "is not NAME"),
+        (["train", SAMPLE, *out, "--protect", "noise+nois"], "no protection named 'nois'"),
         (["train", SAMPLE, *out, "--cut", "3"], "HEAD,TAIL"),
         (["train", SAMPLE, *out, "--device", "gpu"], "no device 'gpu'"),
         (["train", SAMPLE, *out, "--model", gone], "no model folder"),
@@ -182,6 +183,15 @@ def test_bad_flags_are_refused_without_pytorch(tmp_path):
     for line, (_, cause) in zip(done.stderr.splitlines(), cases, strict=True):
         assert cause in line
     assert not (tmp_path / "out").exists()
+
+
+def test_the_names_read_without_pytorch_are_those_of_the_registries():
+    from splitward.attacks.attacker import REGISTRY as ATTACKS
+    from splitward.methods import declared_names
+    from splitward.protections.stack import REGISTRY as PROTECTIONS
+
+    assert declared_names("protection") == list(PROTECTIONS.methods)
+    assert declared_names("attack") == sorted([*ATTACKS.methods, "membership"])
 
 
 _INTERRUPTED_IMPORT = """

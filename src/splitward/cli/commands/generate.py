@@ -32,7 +32,7 @@ def command(
     check_flags(
         inputs=[run, remote.certs, remote.plan, remote.attestation],
         outputs=[remote.record],
-        specs=[protect],
+        protect=[protect],
         model=model,
         device=device,
     )

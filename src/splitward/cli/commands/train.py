@@ -40,7 +40,7 @@ def command(
         columns=columns,
         inputs=[remote.certs, remote.plan, remote.attestation],
         outputs=[out, remote.record],
-        specs=[protect],
+        protect=[protect],
         model=settings.model,
         device=settings.device,
     )
