@@ -21,11 +21,19 @@ SPLIT = [
     for name, method in REGISTRY.methods.items()
     if "split" in method.topologies and method.reads_text
 ]
-# These three need a run in which there is something for them to undo.
+
+
+def with_one_opening(count):
+    opening = random_examples(1, seed=9, shortest=6)[0].ids[:5]
+    return [replace(each, ids=opening + each.ids[5:]) for each in random_examples(count)]
+
+
+# These need a run in which there is something for them to undo.
 RUNS = {
     "align": {"protect": "rotate", "records": 48},
     "unwrap": {"protect": "rotate"},
     "repeats": {"protect": "noise", "epochs": 3},
+    "shared": {"protect": "noise", "text": with_one_opening},
 }
 CHANCE = 1 / VOCABULARY
 

@@ -1,7 +1,7 @@
 """Trials with chosen results, for tests of what is made of them."""
 
 from splitward.auditing.intervals import net_mean, net_share
-from splitward.report.format import AttackResult, PartScore, Trial, WindowScore
+from splitward.report.format import AttackResult, Distinguished, Game, PartScore, Trial, WindowScore
 
 
 def attack(name, leak, *, channel="forward", identifiers=None, n=80, blind=0.1, adapted=True):
@@ -28,6 +28,18 @@ def attack(name, leak, *, channel="forward", identifiers=None, n=80, blind=0.1, 
     )
 
 
+def game(right, *, channel="forward", clue="public", n=200, evidence=None):
+    """`right` is the share of right answers, each of which is all or nothing."""
+    advantage = net_mean([float(i < right * n) for i in range(n)], [0.5])
+    evidence = (2 * right - 1) * n**0.5 if evidence is None else evidence
+    return Game(channel=channel, clue=clue, advantage=advantage, evidence=evidence)
+
+
+def played(*games):
+    return Distinguished(status="measured", games=list(games))
+
+
 def trial(protect, *attacks, **fields):
+    fields = {"distinguish": played(game(1 if protect == "none" else 0.5))} | fields
     channels = ["forward", "backward"]
     return Trial(cut=(1, 1), protect=protect, attacks=list(attacks), channels=channels, **fields)

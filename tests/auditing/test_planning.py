@@ -13,6 +13,7 @@ from splitward.errors import InputError
 from splitward.methods import Channel
 from splitward.plan import Fingerprint, Plan
 from splitward.protections.base import Protection
+from splitward.protections.pad import Pad
 from splitward.protections.stack import REGISTRY as PROTECTIONS
 from splitward.settings import Cut, Strict, TrainSettings
 
@@ -44,7 +45,7 @@ class DrownGradient(Drown):
 
 @pytest.fixture
 def search(in_process, monkeypatch, write, rows, tiny_folder, tmp_path):
-    monkeypatch.setattr(PROTECTIONS, "methods", {p.name: p for p in (Drown, DrownGradient)})
+    monkeypatch.setattr(PROTECTIONS, "methods", {p.name: p for p in (Drown, DrownGradient, Pad)})
     chosen = {name: ATTACKS.methods[name] for name in ("nearest", "labels", "completion")}
     monkeypatch.setattr(ATTACKS, "methods", chosen)
     for attack in chosen.values():
@@ -59,7 +60,9 @@ def search(in_process, monkeypatch, write, rows, tiny_folder, tmp_path):
             write(rows),
             tmp_path / "plan",
             # A random model's logits are so flat that any real tuning defeats `completion`.
-            settings=TrainSettings(model=str(tiny_folder), dtype="float32", lr=1e-7, steps=8),
+            settings=TrainSettings(
+                model=str(tiny_folder), dtype="float32", lr=1e-7, steps=8, max_tokens=72
+            ),
             options=PlanOptions(**{"max_leak": 0.2} | options),
             cuts=[Cut(head=1, tail=1)],
         )
@@ -82,7 +85,7 @@ def test_the_weakest_pair_that_holds_is_confirmed_on_fresh_records(search, tmp_p
     planned, text = search(untuned=99.0)
     plan = Plan.load(tmp_path / "plan/plan.json")
     assert (plan.protect, plan.verdict) == (
-        "drown:strength=1+drown-gradient:strength=1",
+        "drown:strength=1+drown-gradient:strength=1+pad",
         "resisted",
     )
     assert plan.data == Fingerprint(read_records(tmp_path / "data.jsonl")).hex()

@@ -57,7 +57,7 @@ def test_a_cluster_gives_the_local_report_though_a_worker_is_killed(
     killer = threading.Thread(target=kill_first_worker, args=(killed, stop))
     killer.start()
     try:
-        remote = run("remote", ray=cluster.address)
+        remote = run("remote", ray=cluster.address, trust_cluster=True)
     finally:
         stop.set()
         killer.join()
@@ -70,3 +70,10 @@ def test_a_cluster_gives_the_local_report_though_a_worker_is_killed(
 def test_records_go_only_to_a_cluster_that_is_named(run, write, rows, address):
     with pytest.raises(InputError, match="HOST:PORT"):
         run(write(rows), options={"ray": address})
+
+
+def test_records_go_to_a_cluster_only_with_consent(run, write, rows, monkeypatch, tmp_path):
+    monkeypatch.setattr("ray.init", lambda *_, **__: pytest.fail("the cluster was dialled"))
+    with pytest.raises(InputError, match=r"in the clear, so nothing was sent.*--trust-cluster"):
+        run(write(rows), options={"ray": "127.0.0.1:1"})
+    assert not (tmp_path / "out").exists()

@@ -3,7 +3,6 @@ import random
 import pytest
 from scipy import stats
 
-from splitward.auditing.identifiers import find_identifiers, recovered
 from splitward.auditing.intervals import net_mean, net_share, sample_needed
 from splitward.auditing.matching import bleu, rouge_l, twins
 from splitward.auditing.scores import Generated, Scorer, supervised
@@ -141,33 +140,6 @@ def test_rouge_is_a_plain_longest_common_subsequence():
 def test_bleu_by_its_definition():
     expected = (5 / 6 * 4 / 5 * 3 / 4 * 2 / 3) ** 0.25
     assert bleu([1, 2, 3, 4, 5, 6], [1, 2, 3, 4, 5, 9]) == pytest.approx(expected)
-
-
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        ("Call 555-0142 or write to a.b@example.org.", {"555-0142", "a.b@example.org"}),
-        ("She is 45 and takes 20 mg on Monday.", set()),
-        ("Is Saturday fine? We told April to come in May.", {"april"}),
-        ("Ask Dr. O'Neil, then tell Maria.", {"o'neil", "maria"}),
-        ("He lives at 12 Elm Street with card MRN-48213", {"12 elm street", "mrn-48213"}),
-        ("Пациента зовут Иван Петров", {"иван петров"}),
-        ("我叫王小明，生于１９８４年", {"王小明", "1984"}),  # noqa: RUF001
-        ("他是约翰·埃尔维", {"他是约翰·埃尔维"}),
-        ("رقم الملف ٤٥٦٧", {"٤٥٦٧"}),
-    ],
-)
-def test_identifiers_are_found_in_many_scripts(text, expected):
-    assert find_identifiers(text) == expected
-    assert all(recovered(expected, text))
-
-
-def test_an_identifier_must_be_recovered_whole():
-    assert recovered(["4821", "ann lee", "555-0142"], "no. 48213 for ANN  Lee, 555-0143") == [
-        False,
-        True,
-        False,
-    ]
 
 
 def test_a_share_has_the_exact_binomial_interval():

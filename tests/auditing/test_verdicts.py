@@ -1,9 +1,9 @@
 import pytest
-from auditing.figures import attack, trial
+from auditing.figures import attack, game, played, trial
 
 from splitward.auditing.intervals import net_share
 from splitward.auditing.verdicts import judge
-from splitward.report.format import AttackResult
+from splitward.report.format import AttackResult, Distinguished
 
 CONTROL = trial("none", attack("decode", 1.0), attack("labels", 1.0, channel="backward"))
 BLOCKED = [attack("decode", 0.0), attack("labels", 0.0, channel="backward")]
@@ -90,3 +90,57 @@ def test_a_proof_needs_the_attacks_to_agree():
     assert verdict(*BLOCKED, **proof)[0] == "proven"
     assert verdict(attack("decode", 0.9), BLOCKED[1], **proof)[0] == "leaks"
     assert verdict(*BLOCKED, control=trial("none", *BLOCKED), **proof)[0] == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("distinguish", "expected", "words"),
+    [
+        (None, "inconclusive", "--attack distinguish"),
+        (played(game(0.9)), "leaks", "right 90% of the time"),
+        (played(game(1, channel="metadata", clue="length")), "leaks", "+pad"),
+        (played(game(0.52, evidence=6)), "inconclusive", "evidence 6.0 sigma"),
+        (played(game(0.5, n=12)), "inconclusive", "larger --sample"),
+        (played(game(0.5, channel="backward")), "inconclusive", "positive control failed"),
+        (Distinguished(status="failed", reason="it broke"), "inconclusive", "it broke"),
+    ],
+)
+def test_whole_text_resists_only_if_known_records_cannot_be_told_apart(
+    distinguish, expected, words
+):
+    result, text = verdict(*BLOCKED, distinguish=distinguish)
+    assert result == expected and words in text
+
+
+def sharing(name, read, pools=False):
+    result = attack(name, 0.0).model_copy(update={"pools": pools})
+    result.windows[0].shared = net_share([i < read for i in range(8)], [False] * 8)
+    return result
+
+
+@pytest.mark.parametrize(
+    ("pooled", "share", "expected", "words"),
+    [
+        ([sharing("shared", 0, True)], 0.5, "resisted", ""),
+        ([sharing("shared", 8, True)], 0.5, "leaks", "many records share"),
+        ([sharing("shared", 1, True)], 0.5, "inconclusive", "many records share"),
+        ([sharing("shared", 0, True)], 0.01, "inconclusive", "far more copies"),
+        ([], 0.5, "inconclusive", "--attack shared"),
+    ],
+)
+def test_shared_text_must_be_attacked_and_stay_unread(pooled, share, expected, words):
+    control = trial("none", *CONTROL.attacks, sharing("shared", 8, True))
+    attacks = [sharing("decode", 0), BLOCKED[1], *pooled]
+    result, text = verdict(*attacks, control=control, file_share=share)
+    assert result == expected and words in text
+
+
+def test_one_kind_of_identifier_cannot_hide_among_many_of_another():
+    decode = attack("decode", 0.0, n=400, identifiers=0.01)
+    decode.windows[0].kinds = {"online": net_share([True] * 4, [False] * 4)}
+    result, text = verdict(decode, BLOCKED[1])
+    assert result == "leaks" and "e-mail" in text
+
+
+def test_a_proof_names_the_channel_that_no_attack_read():
+    judged = judge(trial("masked", BLOCKED[0], assumption="no collusion"), CONTROL, 0.05)
+    assert judged.verdict == "proven" and "the backward channel" in judged.unmeasured[0]

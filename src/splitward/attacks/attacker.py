@@ -1,6 +1,8 @@
 """The server's side of an audit: one transcript and the declared knowledge, nothing else."""
 
+import os
 import time
+import traceback
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,7 +19,7 @@ from splitward.attacks.solvers.budget import check_budget, within
 from splitward.attacks.solvers.prefixes import runs
 from splitward.attacks.traffic import Traffic
 from splitward.data.example import Example
-from splitward.errors import InputError
+from splitward.errors import InputError, SplitwardError
 from splitward.methods import Channel, Registry, Spec
 from splitward.model.checkpoint import Checkpoint
 from splitward.model.compute import Compute
@@ -67,6 +69,16 @@ class Outcome:
     reason: str = ""
     fit_seconds: float = 0.0
     attack_seconds: float = 0.0
+
+
+def failure(error: Exception) -> str:
+    """An error in words fit for a report. Only our own errors are known to quote no record."""
+    if isinstance(error, SplitwardError):
+        return str(error)
+    if isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno)
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} in {Path(place.filename).name}, line {place.lineno}"
 
 
 class Attacker:
@@ -168,9 +180,9 @@ class Attacker:
                 guesses = dict(zip(chosen, attack.recover(chosen), strict=True))
             finished = time.perf_counter()
             if any(guess.ids.shape != (target.length,) for target, guess in guesses.items()):
-                raise ValueError("a guess does not have one token for each position")
+                raise SplitwardError("a guess does not have one token for each position")
         except NotApplicable as error:
             return Outcome("not_applicable", reason=str(error))
         except Exception as error:
-            return Outcome("failed", reason=f"{type(error).__name__}: {error}")
+            return Outcome("failed", reason=failure(error))
         return Outcome("measured", guesses, "", fitted - started, finished - fitted)

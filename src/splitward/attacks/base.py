@@ -1,7 +1,8 @@
 """What an attack is: a few declarations, and one method that turns sightings into guesses."""
 
+import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -18,11 +19,22 @@ if TYPE_CHECKING:
 
 NO_GUESS = -1
 
-_FORWARD_HOOKS = ("tokens", "outgoing", "trunk_entry", "warm_up")
-_HOOKS = {
-    Channel.FORWARD: _FORWARD_HOOKS,
-    Channel.BACKWARD: ("incoming", "penalty", "label_weights", "outgoing_gradient", "warm_up"),
-    Channel.RESPONSE: (*_FORWARD_HOOKS, "incoming"),
+_FORWARD = frozenset({Channel.FORWARD, Channel.RESPONSE})
+_ALTERED_BY: dict[str, Collection[Channel]] = {
+    **dict.fromkeys(("tokens", "outgoing", "trunk_entry", "incoming_gradient"), _FORWARD),
+    **dict.fromkeys(("penalty", "label_weights", "outgoing_gradient"), (Channel.BACKWARD,)),
+    "incoming": (Channel.BACKWARD, Channel.RESPONSE),
+    # Scores see through decoys and padding, and the rest change nothing that crosses.
+    **dict.fromkeys(("decoys", "fixed_shape", "forward_only_steps"), ()),
+    **dict.fromkeys(("guarantees", "restore"), ()),
+}
+"""The channels that overriding a hook alters. A hook that is not here alters them all."""
+_NOTHING_TO_UNDO = {
+    # What it replaces is under a secret key, and the rest crosses as it is.
+    "sanitize": "rewrite",
+    # These only put a gradient back to its size.
+    "dp-sgd": "incoming_gradient",
+    "gradient-mirage": "incoming_gradient",
 }
 
 
@@ -39,9 +51,18 @@ def shows_states(protections: ProtectionSpecs) -> bool:
     return is_split(protections) or servers_for(protections) == 2
 
 
-def alters(protection: Spec[Protection], channel: Channel) -> bool:
-    """Whether a protection changes how this channel's tensors follow from the tokens."""
-    return not is_split([protection]) or overrides(protection, *_HOOKS[channel])
+def alters(protection: Spec[Protection], channel: Channel, *, but: Collection[str] = ()) -> bool:
+    """Whether a protection may change how this channel's tensors follow from the text.
+
+    The hooks in `but` are left out of account.
+    """
+    method = protection.method
+    every = (name for name, member in vars(Protection).items() if inspect.isfunction(member))
+    hooks = {hook for hook in every if overrides(protection, hook)} - {"__init__"}
+    if not is_split([protection]) or (channel in method.covers and not hooks):
+        return True
+    hooks -= {*but, _NOTHING_TO_UNDO.get(method.name, "")}
+    return any(channel in _ALTERED_BY.get(hook, tuple(Channel)) for hook in hooks)
 
 
 @dataclass(frozen=True)
@@ -66,6 +87,8 @@ class Attack(Method, ABC):
     """The kinds of transcript that it reads."""
     reads_text: ClassVar[bool] = True
     """If not, it has no part in a verdict, where its finding no text would look like safety."""
+    pools: ClassVar[bool] = False
+    """Whether it reads only what sequences have in common, and so cannot vouch for a channel."""
     assumes: ClassVar[tuple[str, ...]] = ()
     """What it needs beyond the transcript, the public checkpoint and the protection's algorithm."""
     undoes: ClassVar[frozenset[str]] = frozenset()

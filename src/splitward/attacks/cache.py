@@ -20,6 +20,7 @@ from splitward.model.compute import Compute
 MOST_BYTES = 4 << 30
 """Past this, the fits that were used longest ago are deleted."""
 _FITTING_CODE = ("attacks/rehearsal.py", "attacks/solvers/*.py", "model/*.py", "protections/*.py")
+_OURS = f"{'[0-9a-f]' * 32}-{'[0-9a-f]' * 16}.safetensors"
 
 
 def default_folder() -> Path | None:
@@ -72,7 +73,7 @@ def _code() -> str:
 
 def _trim(folder: Path) -> None:
     total = 0
-    for path in sorted(folder.glob("*.safetensors"), key=lambda path: -path.stat().st_mtime):
+    for path in sorted(folder.glob(_OURS), key=lambda path: -path.stat().st_mtime):
         total += path.stat().st_size
         if total > MOST_BYTES:
             path.unlink()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from splitward.attacks.base import NO_GUESS, Attack, Guess, is_split, overrides
+from splitward.attacks.base import NO_GUESS, Attack, Guess, alters
 from splitward.attacks.observations import Sighting
 from splitward.attacks.traffic import Traffic
 from splitward.methods import Channel, Spec
@@ -25,10 +25,12 @@ def response_positions(traffic: Traffic) -> Tensor:
 def complete(tail: Slice, traffic: Traffic) -> tuple[Tensor, Tensor]:
     """[tokens] each: the tail's prediction for each response position, and its probability."""
     wanted = response_positions(traffic)
-    logits = tail.logits(traffic.returned, Packed(traffic.lengths), wanted.nonzero()[:, 0] - 1)
-    probability, best = logits.softmax(1, dtype=torch.float32).max(1)
+    logits = tail.chunked_logits(
+        traffic.returned, Packed(traffic.lengths), wanted.nonzero()[:, 0] - 1
+    )
+    probability, best = logits.by_row(lambda some: torch.stack(some.softmax(1).max(1), 1)).unbind(1)
     return (
-        torch.full_like(traffic.positions, NO_GUESS).masked_scatter(wanted, best),
+        torch.full_like(traffic.positions, NO_GUESS).masked_scatter(wanted, best.long()),
         probability.new_zeros(len(wanted)).masked_scatter(wanted, probability),
     )
 
@@ -46,7 +48,8 @@ class Completion(Attack):
     @classmethod
     def adapts_to(cls, protection: Spec[Protection]) -> bool:
         """Where the client's tail reads the server's output as it is, so does the public one."""
-        return is_split([protection]) and not overrides(protection, "incoming", "warm_up")
+        before = ("tokens", "outgoing", "trunk_entry", "incoming_gradient")
+        return not alters(protection, cls.channel, but=before)
 
     @classmethod
     def by_default(cls, protections: ProtectionSpecs) -> bool:

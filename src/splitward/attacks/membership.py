@@ -148,18 +148,19 @@ def _token_scores(
         batch = pack(examples[run.start : run.stop], head.compute.device)
         layout = Packed(batch.lengths)
         states = trunk(head(head.embed(batch.ids), layout), layout)
-        logs = tail.logits(states, layout, batch.supervised).log_softmax(1, dtype=torch.float32)
-        own = logs.gather(1, batch.labels[:, None])[:, 0]
+        logits = tail.chunked_logits(states, layout, batch.supervised)
+        own = -logits.losses(batch.labels)
         counts = [sum(example.trained) for example in batch.examples]
         means += [float(each.mean()) for each in own.split(counts)]
-        for each in _standardised(own, logs).split(counts):
+        for each in logits.by_row(_standardised, own).split(counts):
             count = max(1, int(_LOWEST_SHARE * len(each)))
             lowest.append(float(each.topk(count, largest=False).values.mean()))
     return np.array(means), np.array(lowest)
 
 
-def _standardised(own: Tensor, logs: Tensor) -> Tensor:
+def _standardised(logits: Tensor, own: Tensor) -> Tensor:
     """Against the log-probability of a token that the model itself would draw."""
+    logs = logits.log_softmax(1)
     weighted = logs.exp().mul_(logs)
     mean = weighted.sum(1)
     return (own - mean) / (weighted.mul_(logs).sum(1) - mean.square()).clamp_min(1e-8).sqrt()

@@ -27,10 +27,10 @@ class Recovered:
 
 
 def attack_transcript(
-    folder: Path,
+    folder: Path | str,
     attack: str = "decode",
     *,
-    colluding: Path | None = None,
+    colluding: Path | str | None = None,
     model: str | None = None,
     auxiliary: Sequence[str] = (),
     sample: int | None = None,
@@ -42,10 +42,11 @@ def attack_transcript(
     spec = REGISTRY.parse(attack)
     if sample is not None and sample < 1:
         raise InputError("the sample must be at least 1")
-    transcript = Transcript(folder)
+    transcript, other = Transcript(folder), Transcript(colluding) if colluding else None
+    for each in filter(None, (transcript, other)):
+        each.verify()
     checkpoint = open_checkpoint(model or transcript.manifest.model)
     knowledge = Knowledge(checkpoint, Compute.choose(device, dtype), auxiliary)
-    other = Transcript(colluding) if colluding else None
     attacker = Attacker(transcript, knowledge, colluding=other)
     readable = list(filter(spec.method(spec.options, attacker).reads, attacker.sightings))
     outcome = attacker.run(spec, spread(readable, sample), limited=False, seconds=budget)

@@ -86,10 +86,10 @@ def sent_states(ends: Ends, examples: Sequence[Example]) -> Tensor:
     return sent if entry is None else (sent.float() @ entry).to(sent.dtype)
 
 
-def own_ends(attacker: "Attacker", specs: ProtectionSpecs) -> Ends:
-    """The public head and tail under these protections, with a secret of the attacker's."""
+def own_ends(attacker: "Attacker", specs: ProtectionSpecs, attempt: int = 0) -> Ends:
+    """The public head and tail under these protections, with an attacker's own secret."""
     knowledge = attacker.knowledge
-    secret = Secret.from_seed(knowledge.seed).derive("attacker")
+    secret = Secret.from_seed(knowledge.seed).derive("attacker", *range(attempt))
     setting = Setting(knowledge.checkpoint, attacker.cut, knowledge.compute, secret)
     return Ends(TrainSettings(freeze_head=True), specs, setting)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from splitward.attacks.base import Guess
 from splitward.attacks.observations import Sighting
+from splitward.errors import SplitwardError
 from splitward.model.attention import Packed
 
 
@@ -35,7 +36,7 @@ class Traffic:
     def _joined(self, pieces: Sequence[Tensor | None]) -> Tensor:
         present = [piece for piece in pieces if piece is not None]
         if len(present) < len(pieces):
-            raise ValueError("the transcript lacks a message that this attack reads")
+            raise SplitwardError("the transcript lacks a message that this attack reads")
         return torch.cat(present).to(self._device)
 
     def guesses(self, ids: Tensor, confidence: Tensor | None = None) -> list[Guess]:

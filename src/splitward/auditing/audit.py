@@ -23,8 +23,8 @@ DEMO_PROTECTION = "noise:sigma=1"
 
 
 def audit(
-    data: Path | None,
-    out: Path,
+    data: Path | str | None,
+    out: Path | str,
     *,
     settings: TrainSettings = TrainSettings(),
     options: AuditOptions = AuditOptions(),
@@ -32,7 +32,7 @@ def audit(
     protect: Sequence[str] = (),
     attacks: Sequence[str] = (),
     columns: Columns = Columns(),
-    aux: Path | None = None,
+    aux: Path | str | None = None,
     progress: Progress = silent,
 ) -> Report:
     """One trial for each cut and SPEC in `protect`, and an unprotected one at each cut.
@@ -44,10 +44,10 @@ def audit(
         protect = [DEMO_PROTECTION]
     stacks = [parse_protections(text) for text in protect]
     named_attacks(attacks)
-    with Bench(Source(data, columns, aux), settings, options) as bench:
+    with Bench(Source.of(data, columns, aux), settings, options) as bench:
         cuts = list(dict.fromkeys(cuts)) or [Cut.default(bench.checkpoint.blocks)]
         designs = [d for cut in cuts for d in designs_at(cut, stacks, attacks, options)]
-        return conduct(bench, designs, out, progress)
+        return conduct(bench, designs, Path(out), progress)
 
 
 def conduct(bench: Bench, designs: Sequence[Design], out: Path, progress: Progress) -> Report:
@@ -104,5 +104,7 @@ def _key(bench: Bench, designs: Sequence[Design]) -> str:
         bench.draw.fingerprint,
         Fingerprint(bench.draw.aux).hex(),
         designs,
+        bench.finder.listed,
+        sorted(bench.finder.harmless),
     )
     return hashlib.sha256(repr(inputs).encode()).hexdigest()

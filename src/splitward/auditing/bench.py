@@ -9,10 +9,13 @@ from functools import cached_property, partial
 from importlib.metadata import PackageNotFoundError, version
 from itertools import islice
 from pathlib import Path
+from typing import Self
 
 from splitward.attacks.attacker import Knowledge
 from splitward.auditing.drawing import Draw, draw, encode_for
+from splitward.auditing.identifiers import Finder
 from splitward.auditing.intervals import sample_needed
+from splitward.auditing.lexicon import TELLS_LANGUAGE, fold, languages_of
 from splitward.auditing.options import DEFAULT_SAMPLE, DEFAULT_STEPS, MOST_SAMPLE, AuditOptions
 from splitward.data.batches import step_indices
 from splitward.data.labelled import labels_of
@@ -41,6 +44,10 @@ class Source:
     columns: Columns = Columns()
     aux: Path | None = None
 
+    @classmethod
+    def of(cls, data: Path | str | None, columns: Columns, aux: Path | str | None) -> Self:
+        return cls(None if data is None else Path(data), columns, Path(aux) if aux else None)
+
     @property
     def path(self) -> Path:
         return self.data or sample_path()
@@ -58,8 +65,10 @@ class Bench(ExitStack):
     ) -> None:
         super().__init__()
         self.source, self.options, self._avoid = source, options, avoid
+        options.require_consent()
         # A wrong path or column should not wait for a model to download.
         next(read_records(source.path, source.columns))
+        self._listed, self._harmless = map(_read_list, (options.identifiers, options.harmless))
         self.checkpoint = open_checkpoint(settings.model)
         self.compute = Compute.choose(settings.device, settings.dtype)
         # Half as many again as a perfect result needs, since not every record has an identifier.
@@ -93,8 +102,8 @@ class Bench(ExitStack):
     def server(self, number: int = 1) -> ChildServer:
         """Started on first use, and again if a trial brought it down."""
         if number not in self._servers or self._servers[number].process.poll() is not None:
-            streamed = self.options.stream_trunk
-            starting = child_server(self.checkpoint, self.compute, stream_trunk=streamed)
+            limits = self.options.model_dump(include={"stream_trunk", "reply_seconds"})
+            starting = child_server(self.checkpoint, self.compute, **limits)
             self._servers[number] = self.enter_context(starting)
         return self._servers[number]
 
@@ -119,6 +128,12 @@ class Bench(ExitStack):
             aux=_read_aux(source) if source.aux else (),
             avoid=self._avoid,
         )
+
+    @cached_property
+    def finder(self) -> Finder:
+        records = islice(read_records(self.source.path, self.source.columns), TELLS_LANGUAGE)
+        languages = languages_of(text for record in records for text in record.texts)
+        return Finder(languages, self._listed, frozenset(self._harmless))
 
     @cached_property
     def knowledge(self) -> Knowledge:
@@ -176,6 +191,11 @@ def weight_counts(checkpoint: Checkpoint, trunk: range) -> tuple[int, int]:
     sizes = {name: weight.numel() for name, weight in skeleton.model.named_parameters()}
     served = sum(size for name, size in sizes.items() if skeleton.block_of(name) in trunk)
     return sum(sizes.values()) - served, served
+
+
+def _read_list(path: Path | None) -> tuple[str, ...]:
+    records = read_records(path) if path else ()
+    return tuple(sorted({fold(text) for record in records for text in record.texts}))
 
 
 def _read_aux(source: Source) -> list[Record]:

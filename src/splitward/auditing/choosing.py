@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from splitward.attacks.attacker import REGISTRY
 from splitward.attacks.base import Attack
+from splitward.attacks.distinguish import Distinguish
 from splitward.attacks.membership import Membership
 from splitward.auditing.options import AuditOptions
 from splitward.methods import Spec
@@ -23,6 +24,8 @@ class Design:
     """Let slow attacks take on only a few of the sequences."""
     membership: bool = False
     """Also ask what the server's tuned weights know of the records."""
+    distinguish: bool = True
+    """Also ask which of two known records was sent."""
     stop_at_leak: bool = False
     """Skip the remaining attacks once one has settled the verdict."""
 
@@ -52,7 +55,7 @@ def default_attacks(protections: ProtectionSpecs, *, thorough: bool = False) -> 
 
 
 def named_attacks(names: Sequence[str]) -> list[Spec[Attack]]:
-    """Those that read text. Sizes and timing are measured in every trial, and membership apart."""
+    """Those that read text. Sizes and timing, membership and `distinguish` are scored apart."""
     specs = dict.fromkeys(REGISTRY.parse(name) for name in names if name != Membership.name)
     return [spec for spec in specs if spec.method.reads_text]
 
@@ -71,6 +74,7 @@ def designs_at(
             named or default_attacks(specs, thorough=options.thorough),
             limited,
             membership,
+            distinguish=Distinguish.name in attacks or not named,
         )
         for specs in dict.fromkeys([(), *map(tuple, stacks)])
     ]

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from splitward.auditing.identifiers import fold
+from splitward.auditing.lexicon import fold
 from splitward.auditing.matching import content
 from splitward.data.encoding import Encoded, encode
 from splitward.data.example import Example
@@ -43,6 +43,12 @@ class Draw:
     duplicates: int
     truncated: int
     dropped: int
+
+    @property
+    def texts(self) -> list[str]:
+        """Every piece of text in the three sets."""
+        drawn = (*self.train, *self.held_out, *self.blind)
+        return [text for item in drawn for text in item.record.texts]
 
 
 def encode_for(checkpoint: Checkpoint, max_tokens: int, records: Iterable[Record]) -> Encoded:

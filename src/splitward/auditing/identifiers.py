@@ -1,13 +1,21 @@
 """Find the numbers, addresses and names in a text, and tell whether a guess holds them whole.
 
 This is deliberately not the detector of `sanitize`: judging a protection by its own detector
-would hide exactly what it misses. Where in doubt, a span counts as an identifier.
+would hide exactly what it misses. Beside shapes and capitals it goes by what that detector does not
+know: public lists of names, how rare a word is, and the user's list. In doubt, a span counts.
 """
 
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 import regex
+from ahocorasick_rs import AhoCorasick
+
+from splitward.auditing.lexicon import UNSPACED, WORD, fold, names, zipf
+from splitward.report.format import Kind
 
 _CAPITALISED = r"\p{Lu}[\p{Ll}\p{M}]+(?:['\u2019-]?\p{Lu}[\p{Ll}\p{M}]+)*"
 _CALENDAR = (
@@ -18,57 +26,175 @@ _CALENDAR = (
 _NAME = rf"(?!{_CALENDAR})(?:\p{{Lu}}['\u2019])?{_CAPITALISED}"
 _TITLE = r"(?:Dr|Mr|Mrs|Ms|Mx|Prof|St|Sr|Sra|Mme)\."
 _UNSPACED = r"[\p{Han}\p{Katakana}\p{Hangul}ー]"
+_SHAPES: dict[Kind, list[str]] = {
+    "online": [
+        r"[A-Za-z0-9][A-Za-z0-9._%+-]{0,63}@[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)+",
+        r"(?:https?://|www\.)[!-~]*[A-Za-z0-9/]",
+        r"(?<!\w)@[A-Za-z]\w{2,}",
+    ],
+    "street": [
+        rf"\b\d{{1,5}}[A-Za-z]?(?: {_NAME}){{2,4}}",
+        r"\p{Han}{2,6}[路街巷道町]\d{1,5}[号號番]",
+    ],
+    "number": [
+        # Three digits or more in any script, with their separators and attached letters.
+        r"(?<![A-Za-z\d])(?:[A-Z]{1,5}-?)?\d(?:[-./,:]?\d){2,}[A-Z]{0,3}",
+        r"\d{3,}",
+        r"[\u3007零一二三四五六七八九]{3,}",
+    ],
+    "name": [
+        # In scripts with capitals: a run of such words, or one inside a sentence.
+        rf"(?<=\b{_TITLE} ?){_NAME}(?: {_NAME})*",
+        rf"\b{_NAME}(?: (?!{_TITLE}){_NAME})+",
+        rf"(?<=[\p{{Ll}}\p{{Lo}},] |\p{{Han}})(?!{_TITLE}){_NAME}",
+        # In scripts without them: by a title, an introduction or a joining dot.
+        rf"{_UNSPACED}{{1,4}}(?:[·・•]{_UNSPACED}{{1,4}})+",
+        rf"{_UNSPACED}{{1,3}}(?=先生|女士|小姐|医生|醫生|教授|さん|様|씨|님)",
+        rf"(?<=我叫|名叫|姓名[:是为]? ?|名字[是叫]){_UNSPACED}{{2,3}}",
+        r"(?<=(?:السيد|السيدة|الدكتور|الدكتورة|اسمي|श्री|श्रीमती|डॉ\.) )[\p{L}\p{M}]{2,}",
+    ],
+}
+_PATTERN = regex.compile("|".join(f"(?P<{k}>{'|'.join(each)})" for k, each in _SHAPES.items()))
+_UNSPACED_RUN = regex.compile(rf"[{UNSPACED}]{{3,}}")
+_PIECE = regex.compile(r"[^ '\u2019]+")
+_IS_CALENDAR = regex.compile(_CALENDAR)
 
-_PATTERN = regex.compile(
-    "|".join(
-        [
-            # E-mail, web and street addresses.
-            r"[A-Za-z0-9][A-Za-z0-9._%+-]{0,63}@[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)+",
-            r"(?:https?://|www\.)[!-~]*[A-Za-z0-9/]",
-            rf"\b\d{{1,5}}[A-Za-z]?(?: {_NAME}){{2,4}}",
-            r"\p{Han}{2,6}[路街巷道町]\d{1,5}[号號番]",
-            # Three digits or more in any script, with their separators and attached letters.
-            r"(?<![A-Za-z\d])(?:[A-Z]{1,5}-?)?\d(?:[-./,:]?\d){2,}[A-Z]{0,3}",
-            r"\d{3,}",
-            r"[\u3007零一二三四五六七八九]{3,}",
-            # Names in scripts with capitals: a run of such words, or one inside a sentence.
-            rf"(?<=\b{_TITLE} ?){_NAME}(?: {_NAME})*",
-            rf"\b{_NAME}(?: (?!{_TITLE}){_NAME})+",
-            rf"(?<=[\p{{Ll}}\p{{Lo}},] |\p{{Han}})(?!{_TITLE}){_NAME}",
-            # Names in scripts without them: by a title, an introduction or a joining dot.
-            rf"{_UNSPACED}{{1,4}}(?:[·・•]{_UNSPACED}{{1,4}})+",
-            rf"{_UNSPACED}{{1,3}}(?=先生|女士|小姐|医生|醫生|教授|さん|様|씨|님)",
-            rf"(?<=我叫|名叫|姓名[:是为]? ?|名字[是叫]){_UNSPACED}{{2,3}}",
-            r"(?<=(?:السيد|السيدة|الدكتور|الدكتورة|اسمي|श्री|श्रीमती|डॉ\.) )[\p{L}\p{M}]{2,}",
-        ]
-    )
-)
-
-
-def find_identifiers(text: str) -> set[str]:
-    """The distinct identifiers of `text`, in the form that `recovered` compares."""
-    return {fold(match[0]) for match in _PATTERN.finditer(unicodedata.normalize("NFKC", text))}
-
-
-def recovered(identifiers: Iterable[str], guessed_text: str) -> list[bool]:
-    """Whether the text holds each identifier. A number inside a longer one does not count."""
-    text = fold(guessed_text)
-    return [_holds(text, identifier) for identifier in identifiers]
-
-
-def fold(text: str) -> str:
-    """Drop the differences of case, width and spacing that a reader would not notice."""
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+_LONG_NUMBER = 6
+_SHORT_WORD = 4
+"""A word of this many letters or fewer turns up inside others by chance."""
+# A listed name is taken for an ordinary word from these frequencies up, on the Zipf scale. The
+# short American lists hold few ordinary words, and all countries' together hold many.
+_COMMON_GIVEN, _COMMON_FAMILY, _COMMON_ANYWHERE = 5.4, 5.0, 4.0
 
 
-def _holds(text: str, identifier: str) -> bool:
-    start = text.find(identifier)
-    while start >= 0:
-        end = start + len(identifier)
-        longer = (identifier[0].isdigit() and text[start - 1 : start].isdigit()) or (
-            identifier[-1].isdigit() and text[end : end + 1].isdigit()
+class Span(NamedTuple):
+    start: int
+    end: int
+    kind: Kind
+
+
+class Identifier(NamedTuple):
+    kind: Kind
+    text: str
+    """Folded."""
+
+
+@dataclass(frozen=True)
+class Finder:
+    """Finds the identifiers in one file's texts."""
+
+    languages: tuple[str, ...] = ("en",)
+    listed: tuple[str, ...] = ()
+    """Folded entries that the user says are identifiers."""
+    harmless: frozenset[str] = frozenset()
+    """Folded entries that the user says are none."""
+
+    def find(self, text: str) -> set[Identifier]:
+        """A name counts word by word, since half of one can be enough."""
+        text = normalised(text)
+        found = {Identifier(kind, fold(text[start:end])) for start, end, kind in self.spans(text)}
+        return found | {Identifier("listed", entry) for entry in self._listed.within(text)}
+
+    def spans(self, text: str) -> list[Span]:
+        """All but the listed ones, in a text that is `normalised`."""
+        shaped = list(_by_shape(text))
+        taken = {at for span in shaped if span.kind != "street" for at in range(*span[:2])}
+        others = (*self._by_word(text), *_by_family_name(text))
+        spans = (*shaped, *(span for span in others if span.start not in taken))
+        return [span for span in spans if fold(text[span.start : span.end]) not in self.harmless]
+
+    @cached_property
+    def _listed(self) -> "Sought":
+        return Sought(self.listed)
+
+    def _by_word(self, text: str) -> Iterator[Span]:
+        """A word that may be a name is one if it has a capital, or a listed name beside it."""
+        doubtful = []
+        for word in WORD.finditer(text):
+            start, end, listed = _name_in(word[0], self.languages)
+            if end:
+                doubtful.append((word.start() + start, word.start() + end, listed))
+        for index, (start, end, listed) in enumerate(doubtful):
+            paired = any(
+                (listed or also) and text[min(end, to) : max(start, since)] in (" ", "_", ", ")
+                for since, to, also in doubtful[max(0, index - 1) : index + 2]
+            )
+            capital = text[start].isupper() and (listed or not text[start:end].isupper())
+            yield Span(start, end, "name" if paired or capital else "rare")
+
+
+def normalised(text: str) -> str:
+    return unicodedata.normalize("NFKC", text)
+
+
+def _by_shape(text: str) -> Iterator[Span]:
+    for match in _PATTERN.finditer(text):
+        kind = next(kind for kind in _SHAPES if match[kind])
+        if kind == "name":
+            at = match.start()
+            for word in match[0].split(" "):
+                yield Span(at, at + len(word), kind)
+                at += len(word) + 1
+        elif kind == "number" and sum(map(str.isnumeric, match[0])) >= _LONG_NUMBER:
+            yield Span(match.start(), match.end(), "code")
+        else:
+            yield Span(match.start(), match.end(), kind)
+
+
+@lru_cache(maxsize=2**16)
+def _name_in(word: str, languages: tuple[str, ...]) -> tuple[int, int, bool]:
+    """The part of a word that may be a name, empty if none, and whether a public list has it."""
+    start, end = 0, len(word)
+    if word.endswith(("'s", "\u2019s")) or not zipf(fold(word), languages):
+        start, end = max(
+            (piece.span() for piece in _PIECE.finditer(word)), key=lambda at: at[1] - at[0]
         )
-        if not longer:
-            return True
-        start = text.find(identifier, start + 1)
-    return False
+    core = word[start:end]
+    folded, american = fold(core), names("en_US")
+    frequency = zipf(folded, languages)
+    listed = len(folded) > 2 and (
+        (folded in american.given and frequency < _COMMON_GIVEN)
+        or (folded in american.family and frequency < _COMMON_FAMILY)
+        or (folded in names() and (frequency < _COMMON_ANYWHERE or core.lower() == core.upper()))
+    )
+    rare = not frequency and len(folded) >= _SHORT_WORD
+    return (
+        (start, end, listed) if (listed or rare) and not _IS_CALENDAR.match(core) else (0, 0, False)
+    )
+
+
+def _by_family_name(text: str) -> Iterator[Span]:
+    """Chinese, Japanese and Korean: a listed family name, then a listed given name."""
+    for run in _UNSPACED_RUN.finditer(text):
+        known = names()
+        for at in range(run.start() + 1, run.end() - 1):
+            if text[at : at + 2] in known.given:
+                starts = range(max(run.start(), at - 2), at)
+                family = next((start for start in starts if text[start:at] in known.family), None)
+                if family is not None:
+                    yield Span(family, at + 2, "name")
+
+
+class Sought:
+    """Folded identifiers, all looked for in one pass over a text."""
+
+    def __init__(self, identifiers: Iterable[str]) -> None:
+        self._identifiers: Sequence[str] = sorted(set(identifiers) - {""})
+        self._automaton = AhoCorasick(self._identifiers)
+
+    def within(self, text: str) -> set[str]:
+        """Those that it holds whole: not inside a longer number or, if short, a longer word."""
+        if not self._identifiers:
+            return set()
+        text, found = fold(text), set()
+        for index, start, end in self._automaton.find_matches_as_indexes(text, overlapping=True):
+            identifier = self._identifiers[index]
+            short = len(identifier) <= _SHORT_WORD
+            edges = (identifier[0], text[start - 1 : start]), (identifier[-1], text[end : end + 1])
+            if not any(
+                (inner + outer).isdigit() or (short and WORD.fullmatch(inner + outer))
+                for inner, outer in edges
+                if outer
+            ):
+                found.add(identifier)
+        return found

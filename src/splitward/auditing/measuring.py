@@ -86,7 +86,13 @@ def _score(
     scope = (
         positions if channel == Channel.FORWARD or _reads_prompts(channel, guesses) else supervised
     )
-    return _Scored(*scorer.score(name, guesses, sent, scope), scorer)
+    own = [
+        Pair(record, outcome.guesses[sighting].ids.tolist())
+        for group in read
+        for sighting, record in group.pairs
+        if sighting in outcome.guesses
+    ]
+    return _Scored(*scorer.score(name, guesses, sent, scope, own), scorer)
 
 
 def _reads_prompts(channel: Channel, guesses: Sequence[Tokens]) -> bool:
@@ -103,6 +109,7 @@ def _result(
         status=outcome.status,
         reason=outcome.reason or None,
         adapted=all(map(spec.method.adapts_to, attacker.protections)),
+        pools=spec.method.pools,
         source=spec.method.source,
         assumes=list(spec.method.assumes),
         windows=[found.score for found in scored.values()],

@@ -19,9 +19,9 @@ from splitward.wire.transcript import Transcript
 
 
 def audit_membership(
-    folder: Path,
-    members: Path,
-    others: Path,
+    folder: Path | str,
+    members: Path | str,
+    others: Path | str,
     *,
     columns: Columns = Columns(),
     model: str | None = None,
@@ -35,6 +35,7 @@ def audit_membership(
     A record that is in both files is a member. At most `sample` of each kind are scored.
     """
     transcript = Transcript(folder)
+    transcript.verify()
     checkpoint = open_checkpoint(model or transcript.manifest.model)
     attacker = Attacker(transcript, Knowledge(checkpoint, Compute.choose(device, dtype)))
     limit = min(max_tokens, checkpoint.max_positions)

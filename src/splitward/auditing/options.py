@@ -1,11 +1,14 @@
 """What users choose about an audit. Light to import: the command line builds its flags here."""
 
+from pathlib import Path
 from typing import Literal
 
 from pydantic import Field
 
+from splitward.errors import InputError
 from splitward.plan import Guards
 from splitward.settings import Strict
+from splitward.wire.waiting import LONGEST_SECONDS, REPLY_SECONDS
 
 DEFAULT_BUDGET = 0.05
 DEFAULT_SAMPLE = 32
@@ -19,13 +22,39 @@ class SharedOptions(Strict):
     guard: Guards = Field(
         default="text", description="Hold the whole text to the budget, or its identifiers alone."
     )
+    identifiers: Path | None = Field(
+        default=None, description="A file of your own identifiers to look for, one a line."
+    )
+    harmless: Path | None = Field(
+        default=None, description="A file of words that look like identifiers and are none."
+    )
     stream_trunk: bool = Field(
         default=False, description="Read the server's blocks from disk as they run, to save memory."
+    )
+    reply_seconds: float = Field(
+        default=REPLY_SECONDS,
+        gt=0,
+        le=LONGEST_SECONDS,
+        description="The longest wait for the audit's own server to start or to answer.",
     )
     ray: str | None = Field(
         default=None,
         description="HOST:PORT of a Ray cluster to run the trials on. It is sent your records.",
     )
+    trust_cluster: bool = Field(
+        default=False, description="Accept that the Ray cluster, and its network, read the records."
+    )
+
+    def require_consent(self) -> None:
+        """Refuse to send records to a cluster that the user has not both named and accepted."""
+        # Ray's "auto" would take any cluster that the environment names, and "local" start one.
+        if self.ray is not None and ":" not in self.ray:
+            raise InputError("--ray takes the HOST:PORT of a cluster that you trust with the data")
+        if self.ray and not self.trust_cluster:
+            raise InputError(
+                "--ray sends your records to the cluster in the clear, so nothing was sent. Add "
+                "--trust-cluster to accept that the cluster and its network can read them"
+            )
 
 
 class AuditOptions(SharedOptions):

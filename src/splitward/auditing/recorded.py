@@ -16,7 +16,6 @@ from rapidfuzz.process import cdist
 
 from splitward.attacks.attacker import Attacker, Knowledge
 from splitward.attacks.base import NO_GUESS
-from splitward.attacks.observations import sightings
 from splitward.auditing.audit import publish
 from splitward.auditing.bench import Bench, Source
 from splitward.auditing.choosing import designs_at
@@ -25,13 +24,16 @@ from splitward.auditing.folder import Folder
 from splitward.auditing.matching import Tokens, content, positions
 from splitward.auditing.options import AuditOptions
 from splitward.auditing.progress import Progress, silent
-from splitward.auditing.scores import Decode, Scorer
-from splitward.auditing.trials import attacked, run_trial
+from splitward.auditing.running import GENERATION
+from splitward.auditing.scores import Scorer
+from splitward.auditing.trials import View, attacked, joined_attack, run_trial
 from splitward.auditing.windows import Group, windows_of
 from splitward.data.example import Example
 from splitward.data.reading import read_records
 from splitward.data.records import Columns, Record
 from splitward.errors import InputError
+from splitward.model.checkpoint import open_checkpoint
+from splitward.model.compute import Compute
 from splitward.plan import Fingerprint
 from splitward.protections.stack import parse_protections
 from splitward.report.format import DataSummary, Report
@@ -41,50 +43,55 @@ from splitward.wire.transcript import Transcript
 
 
 def audit_transcript(
-    data: Path | None,
-    transcript: Path,
-    out: Path,
+    data: Path | str | None,
+    transcript: Path | str,
+    out: Path | str,
     *,
     settings: TrainSettings = TrainSettings(),
     options: AuditOptions = AuditOptions(),
     attacks: Sequence[str] = (),
     columns: Columns = Columns(),
-    aux: Path | None = None,
+    aux: Path | str | None = None,
     progress: Progress = silent,
 ) -> Report:
     """The recorded run is the first trial. A protected one gets an unprotected rehearsal too."""
     if options.ray:
         raise InputError("a recorded run is attacked where it lies; leave out --ray")
-    if (transcript / "server-1").is_dir():
-        raise InputError(f"{transcript} holds one transcript for each server; name one of those")
-    started, recorded = time.perf_counter(), Transcript(transcript)
+    started, transcript, out = time.perf_counter(), Path(transcript), Path(out)
+    # With two servers, `--record` keeps a transcript for each.
+    folders = sorted(transcript.glob("server-[12]")) or [transcript]
+    recorded = list(map(Transcript, folders))
+    for each in recorded:
+        each.verify()
     if (out / "transcripts").resolve() in transcript.resolve().parents:
         raise InputError(f"{transcript} would be replaced with that audit; choose another --out")
-    manifest, seen = recorded.manifest, sightings(recorded)
-    if not seen:
-        raise InputError(f"{transcript} holds no sequence")
-    # A record that was cut to length is as long as the longest sequence.
-    inferred: dict[str, object] = {"model": manifest.model}
-    if trained := [each.length for each in seen if each.prompt_length is None]:
-        inferred["max_tokens"] = max(trained)
-    given = settings.model_fields_set
-    settings = settings.model_copy(update={k: v for k, v in inferred.items() if k not in given})
+    manifest = recorded[0].manifest
+    settings = _as_recorded(settings, recorded[0])
     stack = parse_protections(manifest.protect)
     control, *protected = designs_at(manifest.cut, [stack], attacks, options)
     design, name = (protected or [control])[0], control.name(2)
 
-    with Bench(Source(data, columns, aux), settings, options) as bench:
+    with Bench(Source.of(data, columns, aux), settings, options) as bench:
         corpus = _Corpus(bench)
         public = bench.knowledge if aux or protected else Knowledge(bench.checkpoint, bench.compute)
-        attacker = Attacker(recorded, public)
-        windows = windows_of([Group([each], ()) for each in attacker.sightings], bench.sample)
-        if options.window not in ("all", *windows):
+
+        def view(attacker: Attacker) -> View:
+            if not attacker.sightings:
+                raise InputError(f"{attacker.transcript.folder} holds no sequence")
+            groups = [Group([each], ()) for each in attacker.sightings]
+            return attacker, windows_of(groups, bench.sample)
+
+        views = [view(Attacker(each, public)) for each in recorded]
+        both = view(Attacker(recorded[0], public, colluding=recorded[1])) if recorded[1:] else None
+        if options.window not in ("all", *views[0][1]):
             raise InputError(f"{transcript} holds no training, so leave --window at all")
         folder = Folder(out)
         with folder.claimed("recorded", [name] if protected else []):
             stage = partial(progress, f"recorded run, {title(design.blank())}")
-            results = [attacked(bench, design, [(attacker, windows)], corpus.truth, stage)]
+            results = [attacked(bench, design, views, corpus.truth, stage)]
             results[0].trial.transcript, results[0].trial.recorded = str(transcript), True
+            if both:
+                results[0].trial.joined = joined_attack(design, *both, corpus.truth, stage)
             stage("done", 1, 1)
             if protected:
                 results.append(run_trial(bench, control, folder.new_transcript(name), progress))
@@ -92,12 +99,26 @@ def audit_transcript(
             return publish(bench, summary, results, folder, started)
 
 
+def _as_recorded(settings: TrainSettings, transcript: Transcript) -> TrainSettings:
+    """The run's model and length, unless the user named others."""
+    given = settings.model_fields_set
+    model = settings.model if "model" in given else transcript.manifest.model
+    public = Knowledge(open_checkpoint(model), Compute.choose(settings.device, settings.dtype))
+    # A record that was cut to length is as long as the longest sequence.
+    seen = Attacker(transcript, public).sightings
+    lengths = [
+        each.length for each in seen if each.phase != GENERATION and "max_tokens" not in given
+    ]
+    longest = max(lengths, default=settings.max_tokens)
+    return settings.model_copy(update={"model": model, "max_tokens": longest})
+
+
 class _Corpus:
     """The file's distinct records, as strings of one character a token, which compare fastest."""
 
     def __init__(self, bench: Bench) -> None:
         source, fingerprint = bench.source, Fingerprint()
-        self._decode: Decode = bench.decode
+        self._scorer = partial(Scorer, decode=bench.decode, finder=bench.finder)
 
         def noted(record: Record) -> Record:
             fingerprint.add(record)
@@ -129,10 +150,10 @@ class _Corpus:
         best = np.unique(alike.argmax(axis=1))
         sent = [self._examples[self._places[i]] for i in best]
         if len(best) == len(self._texts):
-            return sent, Scorer([_backwards(example) for example in sent], self._decode)
+            return sent, self._scorer([_backwards(example) for example in sent])
         alike[:, best] = -1
         others = np.unique(alike.argmax(axis=1))
-        return sent, Scorer([self._examples[self._places[i]] for i in others], self._decode)
+        return sent, self._scorer([self._examples[self._places[i]] for i in others])
 
 
 def _characters(tokens: Tokens) -> str:

@@ -14,6 +14,7 @@ from splitward.auditing.bench import Bench, Source
 from splitward.auditing.choosing import Design
 from splitward.auditing.drawing import Draw
 from splitward.auditing.folder import Finished
+from splitward.auditing.identifiers import Finder
 from splitward.auditing.options import AuditOptions
 from splitward.auditing.progress import Progress, silent
 from splitward.auditing.trials import run_trial, transcript_path
@@ -21,6 +22,7 @@ from splitward.errors import InputError, SplitwardError
 from splitward.files import private_dir, write_private
 from splitward.report.wording import title
 from splitward.settings import TrainSettings
+from splitward.wire.waiting import announcing
 
 Job = tuple[Design, Path]
 """A trial, and the folder for its transcript."""
@@ -46,11 +48,9 @@ def runner_for(bench: Bench, progress: Progress) -> Iterator[Runner]:
         import ray
     except ImportError:
         raise InputError("--ray needs an extra: pip install 'splitward[ray]'") from None
-    # Ray's "auto" would take whichever cluster the environment points to, and "local" start one.
-    if ":" not in address:
-        raise InputError("--ray takes the HOST:PORT of a cluster that you trust with the data")
     try:
-        connection = ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        with announcing(f"waiting for the Ray cluster at {address}"):
+            connection = ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except (ConnectionError, ValueError) as error:
         raise SplitwardError(f"no Ray cluster answered at {address}: {error}") from None
     with connection:
@@ -69,11 +69,12 @@ class _Here:
 
 @dataclass(frozen=True)
 class _Order:
-    """All that a worker is sent. Of the user's file, that is the drawn records alone."""
+    """All that a worker is sent. Of the user's files, that is the drawn records and the lists."""
 
     settings: TrainSettings
     options: AuditOptions
     draw: Draw
+    finder: Finder
     revision: str
     threads: int
 
@@ -96,7 +97,12 @@ class _Cluster:
         bench, waiting = self._bench, iter(jobs)
         settings = bench.settings.model_copy(update={"dtype": bench.compute.dtype_name})
         order = _Order(
-            settings, bench.options, bench.draw, bench.checkpoint.revision, self._threads
+            settings,
+            bench.options,
+            bench.draw,
+            bench.finder,
+            bench.checkpoint.revision,
+            self._threads,
         )
         running: dict[Any, Job] = {}
         while True:
@@ -105,7 +111,8 @@ class _Cluster:
                 self._progress(title(job[0].blank()), "on the cluster", 0, 1)
             if not running:
                 return
-            (done,), _ = self._ray.wait(list(running))
+            with announcing("waiting for a trial on the Ray cluster"):
+                (done,), _ = self._ray.wait(list(running))
             job = running.pop(done)
             finished = self._collect(done, *job)
             self._progress(
@@ -132,11 +139,12 @@ class _Cluster:
 def _work(order: _Order, design: Design) -> tuple[str, dict[tuple[str, ...], bytes]]:
     """Runs on a worker, and leaves nothing there. Gives the trial, and its transcript's files."""
     torch.set_num_threads(order.threads)
-    here = order.options.model_copy(update={"ray": None})
+    here = order.options.model_copy(update={"ray": None, "identifiers": None, "harmless": None})
     with Bench(Source(), order.settings, here) as bench, tempfile.TemporaryDirectory() as scratch:
         if bench.checkpoint.revision != order.revision:
             raise InputError(f"a worker has other weights under the name {order.settings.model}")
-        bench.draw, folder = order.draw, Path(scratch) / "transcript"
+        bench.draw, bench.finder = order.draw, order.finder
+        folder = Path(scratch) / "transcript"
         finished = run_trial(bench, design, folder, silent)
         files = (file for file in folder.rglob("*") if file.is_file())
         return finished.model_dump_json(), {

@@ -93,8 +93,8 @@ def _protected(session: Session, drawn: Sequence[Drawn]) -> list[tuple[Example, 
 def opening(example: Example) -> Example:
     """What a user would type: all before the first response, or half of a plain text."""
     if Part.PROMPT in example.parts:
-        return _slice(example, example.trained.index(True))
-    half = _slice(example, (len(example) + 1) // 2)
+        return cut_at(example, example.trained.index(True))
+    half = cut_at(example, (len(example) + 1) // 2)
     parts = tuple(Part.TEMPLATE if part is Part.TEMPLATE else Part.PROMPT for part in half.parts)
     return Example(half.ids, parts, half.trained)
 
@@ -114,7 +114,7 @@ def continued(prompt: Example, tokens: Sequence[int]) -> Example:
     )
 
 
-def _slice(example: Example, stop: int) -> Example:
+def cut_at(example: Example, stop: int) -> Example:
     return Example(example.ids[:stop], example.parts[:stop], example.trained[:stop])
 
 

@@ -1,15 +1,18 @@
 """Score one attack's guesses on one window, against what was sent and against what was not."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence, Set
-from dataclasses import dataclass
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import groupby
 from statistics import fmean
+from typing import get_args
 
 from rapidfuzz.distance import LCSseq
 
 from splitward.attacks.base import NO_GUESS
-from splitward.auditing.identifiers import find_identifiers, recovered
+from splitward.auditing.identifiers import Finder, Identifier, Sought
 from splitward.auditing.intervals import net_mean, net_share
 from splitward.auditing.matching import (
     Pair,
@@ -21,12 +24,16 @@ from splitward.auditing.matching import (
     twins,
     with_response_of,
 )
+from splitward.auditing.recurring import SharedText, labels_read
 from splitward.data.example import Example, Part
-from splitward.report.format import Figure, PartName, PartScore, WindowScore
+from splitward.report.format import Figure, Kind, PartName, PartScore, WindowScore
 
 Decode = Callable[[list[int]], str]
 Scope = Callable[[Example], list[int]]
 
+_Counts = tuple[Mapping[str, int], Mapping[str, int]]
+"""For each identifier, how many records hold it and how many guesses."""
+_CERTAIN = frozenset(get_args(Kind)) - {"rare"}
 GAP = "\N{HORIZONTAL ELLIPSIS}"
 
 
@@ -57,6 +64,12 @@ class Scorer:
     """Records from the same file that were never sent."""
     decode: Decode
     generated: Generated | None = None
+    finder: Finder = field(default_factory=Finder)
+    _found: dict[tuple[Example, Part | None], set[Identifier]] = field(default_factory=dict)
+
+    @cached_property
+    def _shared(self) -> SharedText:
+        return SharedText(self.blind)
 
     def score(
         self,
@@ -64,10 +77,15 @@ class Scorer:
         guesses: Sequence[Tokens],
         sent: Sequence[Example],
         scope: Scope = positions,
+        own: Sequence[Pair] = (),
     ) -> tuple[WindowScore, list[Pair]]:
-        """`scope` gives the tokens that the headline figures count. Each part is judged whole."""
+        """`scope` gives the tokens that the headline figures count. Each part is judged whole.
+
+        `own` has each record with the guess that was made of it, where that is known.
+        """
         sent = list(dict.fromkeys(sent))
-        real, unsent = assign(guesses, sent), twins(sent, self.blind)
+        real, never_sent = assign(guesses, sent), twins(sent, self.blind)
+        unsent = list(map(self._shared.scrambled, never_sent))
         if self.generated:
             # A model's text is easier to guess than a person's. So the blind control is its own
             # answers, each kept from the guess that was made of it.
@@ -75,13 +93,26 @@ class Scorer:
             blind = assign(guesses, answered, barred=[pair.guess for pair in real])
         else:
             blind = assign(guesses, unsent)
+        mentions = {
+            part: [self._mentions(records, part) for records in (sent, never_sent)]
+            for part in (None, *self.part_names(sent))
+        }
         # Any guess of the window may hold an identifier: a server needs no pairing to use it.
-        text = GAP.join(run for guess in guesses for run in runs(guess, self.decode))
+        sought = Sought(each.text for some in mentions.values() for side in some for each in side)
+        texts = (GAP.join(runs(guess, self.decode)) for guess in guesses)
+        read = Counter(identifier for text in texts for identifier in sought.within(text))
+        crossed = {each.text for each in mentions[None][0]}
 
-        def identifiers(scope: Scope) -> Figure | None:
-            found, others = (self._identifiers(records, scope) for records in (sent, unsent))
-            return net_share(recovered(found, text), recovered(others, text)) if found else None
+        def identifiers(part: Part | None, kinds: Set[Kind] = _CERTAIN) -> Figure | None:
+            here, others = (_of_kinds(side, kinds) for side in mentions[part])
+            # A name that recurs in the file is in the blind records too, and is still no guess.
+            guessed = {text: read[text] for text in others if text not in crossed}
+            return _identifiers_read((here, read), (others, guessed))
 
+        kinds = {
+            kind: identifiers(None, {kind, "name"} if kind == "rare" else {kind})
+            for kind in sorted({each.kind for each in mentions[None][0]})
+        }
         names = self.part_names(sent)
         tokens = sum(len(scope(record)) for record in sent)
         score = WindowScore(
@@ -92,12 +123,16 @@ class Scorer:
             rouge_l=fmean(_per_record(real, scope, rouge_l) or [0.0]),
             blind_rouge_l=fmean(_per_record(blind, scope, rouge_l) or [0.0]),
             ap=fmean(fmean(_per_record(real, _scope_of(part), bleu)) for part in names),
-            identifiers=identifiers(positions),
+            identifiers=identifiers(None),
+            kinds={kind: figure for kind, figure in kinds.items() if figure},
+            shared=self._shared.read(real),
             parts=[
-                _part(name, _scope_of(part), real, blind, identifiers(_scope_of(part)))
+                _part(name, _scope_of(part), real, blind, identifiers(part))
                 for part, name in names.items()
             ],
         )
+        if names.get(Part.RESPONSE) == "response":
+            score.parts[-1].labels = labels_read(own, self.blind)
         return score, real
 
     def part_names(self, records: Sequence[Example]) -> dict[Part, PartName]:
@@ -109,9 +144,49 @@ class Scorer:
         }
         return {part: name for part, name in names.items() if part in present}
 
-    def _identifiers(self, records: Sequence[Example], scope: Scope) -> Set[str]:
-        found = identifiers_of(set(records), self.decode, scope)
-        return found & self.generated.identifiers if self.generated else found
+    def identifiers_of(self, record: Example, part: Part | None = None) -> Set[Identifier]:
+        """Kept, since every attack is scored on the same records."""
+        if (record, part) not in self._found:
+            inside = set(positions(record, part))
+            tokens = [token if i in inside else NO_GUESS for i, token in enumerate(record.ids)]
+            texts = runs(tokens, self.decode)
+            self._found[record, part] = {each for text in texts for each in self.finder.find(text)}
+        return self._found[record, part]
+
+    def _mentions(self, records: Sequence[Example], part: Part | None) -> Counter[Identifier]:
+        """How many of the records hold each identifier."""
+        private = self.generated.identifiers if self.generated else None
+        return Counter(
+            each
+            for record in set(records)
+            for each in self.identifiers_of(record, part)
+            if private is None or each.text in private
+        )
+
+
+def _of_kinds(mentions: Mapping[Identifier, int], kinds: Set[Kind]) -> dict[str, int]:
+    found: Counter[str] = Counter()
+    for each, count in mentions.items():
+        if each.kind in kinds:
+            found[each.text] = max(found[each.text], count)
+    return dict(found)
+
+
+def _identifiers_read(real: _Counts, blind: _Counts) -> Figure | None:
+    """The clearer of two shares.
+
+    By distinct identifiers, one reading gives a recurring name away. By mentions, one name in every
+    record weighs as much as all the others.
+    """
+
+    def hits(counts: _Counts, most: int) -> list[bool]:
+        held, read = counts
+        return [n < read.get(text, 0) for text in held for n in range(min(most, held[text]))]
+
+    if not real[0]:
+        return None
+    shares = (net_share(hits(real, most), hits(blind, most)) for most in (sys.maxsize, 1))
+    return max(shares, key=lambda figure: (figure.low, figure.value))
 
 
 def _part(
@@ -128,17 +203,6 @@ def _part(
         ),
         identifiers=identifiers,
     )
-
-
-def identifiers_of(
-    records: Iterable[Example], decode: Decode, scope: Scope = positions
-) -> set[str]:
-    found: set[str] = set()
-    for record in records:
-        inside = set(scope(record))
-        tokens = [token if i in inside else NO_GUESS for i, token in enumerate(record.ids)]
-        found.update(*map(find_identifiers, runs(tokens, decode)))
-    return found
 
 
 def _scope_of(part: Part) -> Scope:

@@ -3,10 +3,12 @@
 import shutil
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from statistics import median
 
+from splitward.attacks.base import overrides
+from splitward.auditing import claims
 from splitward.auditing.bench import Bench
 from splitward.auditing.choosing import Design, default_attacks
 from splitward.auditing.folder import Finished, Folder
@@ -59,6 +61,15 @@ def _covers(specs: ProtectionSpecs) -> frozenset[Channel]:
     return _BOTH.intersection(channel for spec in specs for channel in spec.method.covers)
 
 
+def _padded(screened: Screened) -> Screened:
+    """Add `pad`, since lengths tell records apart. It is slow, so screening goes without."""
+    specs = screened.design.protections
+    if any(overrides(spec, "fixed_shape") for spec in specs):
+        return screened
+    design = replace(screened.design, protections=(*specs, *parse_protections("pad")))
+    return replace(screened, design=design)
+
+
 class Search:
     """Starts no trial that it does not expect to end by `deadline`, on time.monotonic's clock."""
 
@@ -89,7 +100,8 @@ class Search:
     def candidates(self) -> list[Screened]:
         """What held on both channels, the best model first."""
         whole = [each for each in self.screened if _covers(each.design.protections) == _BOTH]
-        return sorted((each for each in whole if each.holds), key=lambda each: each.loss)
+        held = sorted((each for each in whole if each.holds), key=lambda each: each.loss)
+        return list(map(_padded, held)) if self._bench.options.guard == "text" else held
 
     def _weakest_that_hold(self, cut: Cut, ladders: Sequence[Ladder]) -> list[Screened]:
         """Each from its strongest down: if that leaks, so do the rest."""
@@ -129,6 +141,9 @@ class Search:
         covers, options = _covers(design.protections), self._bench.options
         attacks = [a for a in finished.trial.attacks if covers == _BOTH or a.channel in covers]
         if finished.trial.error or any(attack.status == "failed" for attack in attacks):
+            return False
+        games = claims.told_apart(finished.trial, options.budget)
+        if any(game.channel in covers for game in games):
             return False
         return not any(
             figure.low > options.budget

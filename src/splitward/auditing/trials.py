@@ -1,37 +1,39 @@
 """One trial: a recorded fine-tune through the real server, then the attacks on its transcript."""
 
 import time
-import traceback
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from splitward.attacks.attacker import REGISTRY, Attacker
+from splitward.attacks.attacker import REGISTRY, Attacker, failure
 from splitward.attacks.base import NotApplicable
 from splitward.attacks.membership import infer_membership
 from splitward.attacks.rehearsal import sent_states
 from splitward.auditing.bench import Bench
 from splitward.auditing.choosing import Design
+from splitward.auditing.distinguishing import distinguish
 from splitward.auditing.drawing import Draw
 from splitward.auditing.folder import Finished
+from splitward.auditing.intervals import sample_needed
 from splitward.auditing.measuring import Truth, measure
 from splitward.auditing.mechanisms import mechanisms_of
 from splitward.auditing.metadata import inferences
-from splitward.auditing.missed import missed_by
+from splitward.auditing.options import MOST_SAMPLE
+from splitward.auditing.planting import missed_by, planted_in
 from splitward.auditing.progress import Progress
-from splitward.auditing.running import GENERATION, Stage, answer, continued, fine_tune, opening
-from splitward.auditing.scores import Generated, Scorer, identifiers_of
+from splitward.auditing.running import GENERATION, Run, Stage, answer, continued, fine_tune, opening
+from splitward.auditing.scores import Generated, Scorer
 from splitward.auditing.traffic import traffic_of
-from splitward.auditing.verdicts import guarded
-from splitward.auditing.windows import Windows, groups_of, windows_of
+from splitward.auditing.verdicts import shows_leak
+from splitward.auditing.windows import Group, Windows, groups_of, windows_of
 from splitward.auditing.worth import home_loss, untuned_loss
 from splitward.data.example import Part
-from splitward.errors import InputError, SplitwardError
+from splitward.errors import InputError
 from splitward.files import private_dir
 from splitward.methods import Channel
 from splitward.protections.stack import servers_for, topology_of
-from splitward.report.format import AttackResult, Membership, Task
+from splitward.report.format import AttackResult, Distinguished, Membership, Task, Trial
 from splitward.report.wording import title
 from splitward.training.session import manifest_for
 from splitward.wire.connection import Connection
@@ -41,6 +43,8 @@ View = tuple[Attacker, Windows]
 """What one server saw."""
 
 JOINED_ATTACK = "decode"
+_FEW_GAMES, _GAMES = 16, 160
+"""Records of each phase for `distinguish`, once a leak is certain and before."""
 
 
 def run_trial(bench: Bench, design: Design, transcript: Path, progress: Progress) -> Finished:
@@ -63,14 +67,6 @@ def transcript_path(staged: Path) -> str | None:
     return f"transcripts/{staged.name}" if staged.exists() else None
 
 
-def failure(error: Exception) -> str:
-    """Only the product's own errors, and the system's, are known to quote no record."""
-    if isinstance(error, SplitwardError | OSError | MemoryError):
-        return str(error) or type(error).__name__
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    return f"{type(error).__name__} in {Path(place.filename).name}, line {place.lineno}"
-
-
 def _run(bench: Bench, design: Design, transcript: Path, stage: Stage) -> Finished:
     stage("starting", 0, 1)
     count = servers_for(design.protections)
@@ -90,21 +86,34 @@ def _run(bench: Bench, design: Design, transcript: Path, stage: Stage) -> Finish
         session.connect(*connections)
         run = fine_tune(session, bench.draw, bench.options, stage)
     mechanisms = mechanisms_of(session.ends.protections, bench.data_summary().repeats)
-    missed = missed_by(session.ends.protections, bench.draw)
+    rewrites = session.ends.protections.overrides("rewrite")
     # Only an attack that declares queries through the private head uses this.
     oracle = partial(sent_states, session.ends) if count == 1 else None
 
-    def view(attacker: Attacker) -> View:
-        return attacker, windows_of(groups_of(attacker.sightings, run.sent), bench.sample)
-
     transcripts, truth = list(map(Transcript, folders)), drawn_truth(bench)
-    views = [view(Attacker(each, bench.knowledge, oracle=oracle)) for each in transcripts]
+    attackers = [Attacker(each, bench.knowledge, oracle=oracle) for each in transcripts]
+    traced = [(each, groups_of(each.sightings, run.sent)) for each in attackers]
+    views = [(each, windows_of(groups, bench.sample)) for each, groups in traced]
     finished = attacked(bench, design, views, truth, stage)
     trial = finished.trial
-    trial.mechanisms, trial.missed = mechanisms, missed
+    trial.mechanisms = mechanisms
+    trial.file_share = (len(bench.draw.train) + len(bench.draw.held_out)) / bench.draw.records
+    if not (bench.checkpoint.is_encoder or _answers_crossed(run)):
+        trial.unsampled = list(dict.fromkeys([*trial.unsampled, GENERATION]))
+    if design.distinguish and bench.options.guard == "text":
+        stage("attacking with distinguish", 0, 1)
+        trial.distinguish = _distinguished(bench, trial, traced)
+    if rewrites:
+        stage("planting identifiers", 0, 1)
+        rewrite, texts = session.ends.protections.rewrite, bench.draw.texts
+        trial.missed = missed_by(rewrite, texts, bench.finder)
+        enough = 3 * sample_needed(bench.options.budget)
+        trial.planted = planted_in(
+            texts, rewrite, bench.finder, min(enough, MOST_SAMPLE), bench.settings.seed
+        )
     trial.metadata = inferences(transcripts[0], run.sent)
     trial.task = Task(loss=run.loss, answer_rouge_l=run.answer_rouge_l)
-    if missed or not design.protections:
+    if rewrites or not design.protections:
         # Stand-ins change the loss, so rewritten records need an untuned loss of their own.
         stage("measuring the untuned model", 0, 1)
         trial.task.loss_untuned = untuned_loss(bench, design.cut, run.held_out)
@@ -112,13 +121,35 @@ def _run(bench: Bench, design: Design, transcript: Path, stage: Stage) -> Finish
         trial.task.loss_local_only = home_loss(bench, design.cut, run.loss, stage)
     if design.membership:
         stage("inferring membership", 0, 1)
-        trial.membership = _membership(views[0][0], bench.draw)
+        trial.membership = _membership(attackers[0], bench.draw)
     if count > 1:
-        both, windows = view(Attacker(transcripts[0], bench.knowledge, colluding=transcripts[1]))
-        pooled = Design(design.cut, design.protections, [REGISTRY.parse(JOINED_ATTACK)])
-        last = {"last": windows["last"]}
-        (trial.joined,), _ = measure(both, pooled, last, truth, stage)
+        both = Attacker(transcripts[0], bench.knowledge, colluding=transcripts[1])
+        windows = windows_of(groups_of(both.sightings, run.sent), bench.sample)
+        trial.joined = joined_attack(design, both, windows, truth, stage)
     return finished
+
+
+def joined_attack(
+    design: Design, both: Attacker, windows: Windows, truth: Truth, stage: Stage
+) -> AttackResult:
+    """What two servers read together, in one window."""
+    pooled = Design(design.cut, design.protections, [REGISTRY.parse(JOINED_ATTACK)])
+    name = "last" if "last" in windows else next(iter(windows))
+    (result,), _ = measure(both, pooled, {name: windows[name]}, truth, stage)
+    return result
+
+
+def _answers_crossed(run: Run) -> bool:
+    generated = run.sent.get((GENERATION, 0, 0), ())
+    return any(row.truth and Part.RESPONSE in row.truth.parts for row in generated)
+
+
+def _distinguished(
+    bench: Bench, trial: Trial, traced: Sequence[tuple[Attacker, Sequence[Group]]]
+) -> Distinguished:
+    certain = shows_leak(trial.attacks, "text", bench.options.budget)
+    most = _FEW_GAMES if certain else max(_GAMES, bench.sample)
+    return distinguish(traced, most, bench.settings.seed)
 
 
 def _membership(attacker: Attacker, draw: Draw) -> list[Membership]:
@@ -156,8 +187,8 @@ def attacked(
     """Attack each server's transcript apart, in the windows that the user asked for."""
 
     def settled(results: Sequence[AttackResult]) -> bool:
-        figures = (found.figure for found in guarded(results, bench.options.guard))
-        return design.stop_at_leak and any(each.low > bench.options.budget for each in figures)
+        options = bench.options
+        return design.stop_at_leak and shows_leak(results, options.guard, options.budget)
 
     trial, shown = design.blank(), []
     for number, (attacker, windows) in enumerate(views, 1):
@@ -170,9 +201,8 @@ def attacked(
     trial.unsampled = [name for name in windows if name not in chosen]
     trial.traffic = traffic_of(attacker.transcript for attacker, _ in views)
     crossed = {row.channel for row in trial.traffic}
-    # In training the server's outputs follow from its inputs. In generation they choose the answer.
-    if GENERATION not in windows and not any(a.channel == Channel.RESPONSE for a in trial.attacks):
-        crossed.discard(Channel.RESPONSE)
+    if bench.checkpoint.is_encoder:
+        crossed.discard(Channel.RESPONSE)  # An encoder's outputs predict no token.
     trial.channels = [channel.value for channel in Channel if channel in crossed]
     covered = {channel for spec in design.protections for channel in spec.method.covers}
     trial.open_channels = [channel for channel in trial.channels if channel not in covered]
@@ -182,14 +212,16 @@ def attacked(
 def drawn_truth(bench: Bench) -> Truth:
     drawn = bench.draw
     blind = [item.example for item in drawn.blind]
-    scorer = Scorer(blind, bench.decode)
+    scorer = Scorer(blind, bench.decode, finder=bench.finder)
     limit = None if bench.options.answers else max(1, bench.options.new_tokens - 1)
     real = [item.example for item in (*drawn.train, *drawn.held_out, *drawn.blind)]
     generated = Scorer(
         [continued(opening(example), answer(example)[:limit]) for example in blind],
         bench.decode,
         Generated(
-            identifiers_of(real, bench.decode), all(Part.PROMPT not in e.parts for e in real)
+            {each.text for record in real for each in scorer.identifiers_of(record)},
+            all(Part.PROMPT not in e.parts for e in real),
         ),
+        bench.finder,
     )
     return lambda window, _, records: (records, generated if window == GENERATION else scorer)

@@ -4,14 +4,19 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from math import ceil
 
+from splitward.auditing import claims
 from splitward.auditing.intervals import sample_needed
 from splitward.plan import Guards
-from splitward.report.findings import Finding, findings, worst
+from splitward.report.findings import Finding, findings, matching, worst
 from splitward.report.format import AttackResult, Reason, Trial, Verdict, WindowScore
-from splitward.report.wording import describe, percent, subject, window_words
-
-BLIND_LIMIT = 0.5
-"""Above this, the records are so alike that recovery cannot be told from guessing."""
+from splitward.report.wording import (
+    BLIND_LIMIT,
+    describe,
+    describe_game,
+    percent,
+    subject,
+    window_words,
+)
 
 CONTROL_LEAK = 0.5
 """What an attack must recover from an unprotected trial for its failure elsewhere to count."""
@@ -27,22 +32,28 @@ def judge(trial: Trial, control: Trial, budget: float, guards: Guards = "text") 
     verdict, reasons = _decide(trial, control, budget, guards)
     found = worst(trial.attacks)
     leak = found.figure.value if found else None
-    return trial.model_copy(update={"verdict": verdict, "reasons": reasons, "leak": leak})
+    judged = trial.model_copy(update={"verdict": verdict, "reasons": reasons, "leak": leak})
+    if judged.passed:
+        judged.kinds = claims.kinds_resisted(trial, budget)
+        judged.unmeasured = list(claims.unmeasured(trial, guards, budget))
+    return judged
 
 
 def guarded(attacks: Iterable[AttackResult], guards: Guards) -> list[Finding]:
-    """The figures that are held to the budget."""
-    return [found for found in findings(attacks) if guards in ("text", found.name)]
+    """The figures that are held to the budget. A word that is merely rare is text."""
+    return findings(attacks) if guards == "text" else matching(attacks, "identifiers")
+
+
+def shows_leak(attacks: Iterable[AttackResult], guards: Guards, budget: float) -> bool:
+    return any(found.figure.low > budget for found in guarded(attacks, guards))
 
 
 def _decide(
     trial: Trial, control: Trial, budget: float, guards: Guards
 ) -> tuple[Verdict, list[Reason]]:
     judged = guarded(trial.attacks, guards)
-    if over := [found for found in judged if found.figure.low > budget]:
-        over.sort(key=lambda found: (found.name == "leak", found.figure.low))
-        clearest = {(found.attack.channel, found.part): found for found in over}
-        return "leaks", [Reason(why=describe(found)) for found in reversed(clearest.values())]
+    if leaks := _leaks(trial, judged, budget, guards):
+        return "leaks", leaks
     if trial.error:
         return "inconclusive", [
             Reason(why=f"The trial failed: {trial.error}", remedy="Fix that and run it again.")
@@ -63,14 +74,38 @@ def _decide(
         doubts += _unchecked_channels(trial, control)
         doubts += _broken_controls(trial, control, budget)
         doubts += _weak_evidence(trial, judged, budget)
+        doubts += claims.unread_shared_text(trial, guards, budget)
+        if guards == "identifiers":
+            doubts += claims.unfound_identifiers(trial, budget)
+        elif not trial.recorded:
+            doubts += claims.undistinguished(trial, control, budget)
     if doubts:
         return "inconclusive", doubts
     if trial.assumption:
         return "proven", [Reason(why=f"Safe by construction. The assumption: {trial.assumption}")]
-    bounded = (_pooled_if_scarce(found, budget) for found in judged if _counts(found.attack))
-    highest = max(found.figure.high for found in bounded)
+    highest = max(found.figure.high for found in _to_bound(judged, budget))
     why = f"Every figure is under the budget: the highest upper bound is {percent(highest)}."
-    return "resisted", [Reason(why=why)]
+    reasons = [Reason(why=why)]
+    if guards == "text":
+        best = max(claims.games_of(trial), key=lambda game: game.advantage.high)
+        reasons.append(Reason(why=f"At its best: {describe_game(best)}"))
+    return "resisted", reasons
+
+
+def _leaks(trial: Trial, judged: list[Finding], budget: float, guards: Guards) -> list[Reason]:
+    """The clearest leak of each channel and part, of each kind of identifier, and of each game."""
+    over = [found for found in judged if found.figure.low > budget]
+    over.sort(key=lambda found: (found.is_text, found.figure.low))
+    clearest = {
+        (found.attack.channel, found.part) if found.part else found.kind: found for found in over
+    }
+    reasons = [Reason(why=describe(found)) for found in reversed(clearest.values())]
+    games = claims.told_apart(trial, budget) if guards == "text" else []
+    games.sort(key=lambda game: game.advantage.low)
+    for game in {game.channel: game for game in games}.values():
+        remedy = "Add +pad, which hides lengths." if game.clue == "length" else None
+        reasons.append(Reason(why=describe_game(game), remedy=remedy))
+    return reasons
 
 
 def _failures(trial: Trial) -> Iterator[Reason]:
@@ -80,11 +115,8 @@ def _failures(trial: Trial) -> Iterator[Reason]:
                 why=f"The {attack.name} attack failed: {attack.reason}",
                 remedy="Fix that and run the audit again.",
             )
-
-
-def _counts(attack: AttackResult) -> bool:
-    """Whether its failure to read anything is evidence."""
-    return attack.status == "measured" and not attack.spot_check
+    if trial.assumption and trial.distinguish and trial.distinguish.status == "failed":
+        yield Reason(why=f"The distinguish attack failed: {trial.distinguish.reason}")
 
 
 def _in_control(attack: AttackResult, control: Trial) -> list[AttackResult]:
@@ -94,7 +126,7 @@ def _in_control(attack: AttackResult, control: Trial) -> list[AttackResult]:
 def _unchecked_channels(trial: Trial, control: Trial) -> Iterator[Reason]:
     """Every channel needs an attack that knows the protection and is shown to work."""
     for channel in trial.channels:
-        ran = [a for a in trial.attacks if a.channel == channel and _counts(a)]
+        ran = [a for a in trial.attacks if a.channel == channel and a.vouches]
         adapted = [attack for attack in ran if attack.adapted]
         if not ran:
             yield Reason(
@@ -114,7 +146,7 @@ def _unchecked_channels(trial: Trial, control: Trial) -> Iterator[Reason]:
 
 def _unconfirmed_proof(trial: Trial, control: Trial) -> Iterator[Reason]:
     """A proof does not rest on attacks, but one that is shown to work must bear out the code."""
-    ran = [attack for attack in trial.attacks if attack.status == "measured"]
+    ran = [each for each in trial.attacks if each.status == "measured" and not each.pools]
     controls = [c for attack in ran for c in _in_control(attack, control)]
     yield from _failed_control(controls, "with no protection")
     if trial.joined:
@@ -123,8 +155,9 @@ def _unconfirmed_proof(trial: Trial, control: Trial) -> Iterator[Reason]:
 
 def _shown(controls: list[AttackResult]) -> float:
     """The most that was recovered. An exact copy counts even where all records say the same."""
-    leaks = (found.figure for found in findings(controls) if found.name == "leak")
-    return max((each.raw if each.raw > EXACT else each.value for each in leaks), default=0.0)
+    aims = (matching([each], "shared" if each.pools else "leak") for each in controls)
+    figures = (found.figure for some in aims for found in some)
+    return max((each.raw if each.raw > EXACT else each.value for each in figures), default=0.0)
 
 
 def _failed_control(controls: list[AttackResult], where: str) -> Iterator[Reason]:
@@ -140,7 +173,9 @@ def _broken_controls(trial: Trial, control: Trial, budget: float) -> Iterator[Re
     """An attack that reads nothing even from an unprotected run may simply be broken."""
     for attack in trial.attacks:
         controls = [c for c in _in_control(attack, control) if c.status != "not_applicable"]
-        if _counts(attack) and controls and _shown(controls) <= min(budget, CONTROL_LEAK):
+        # Where records share nothing, an attack that pools them has nothing to read.
+        counts = attack.vouches or (attack.pools and matching([attack], "shared"))
+        if counts and controls and _shown(controls) <= min(budget, CONTROL_LEAK):
             yield Reason(
                 why=f"The {attack.name} attack recovered nothing even with no protection.",
                 remedy="Repair it or, if it is too weak for this cut, leave it out with --attack.",
@@ -151,7 +186,7 @@ def _weak_evidence(trial: Trial, judged: list[Finding], budget: float) -> Iterat
     if trial.unsampled:
         yield Reason(
             why=f"No attack looked at {' or '.join(map(window_words, trial.unsampled))}.",
-            remedy="Run with --window all.",
+            remedy="Run with --window all, and with --new-tokens 2 or more.",
         )
     spotted = [found for found in judged if found.attack.spot_check]
     if suspect := [found for found in spotted if found.figure.value > budget + SPOT_CHECK_SLACK]:
@@ -160,18 +195,19 @@ def _weak_evidence(trial: Trial, judged: list[Finding], budget: float) -> Iterat
             why=describe(found),
             remedy=f"Run it on more, with --attack {found.attack.name} --sample 16.",
         )
-    judged = [found for found in judged if not found.attack.spot_check]
-    if not judged:
-        yield Reason(why="Nothing under the budget was measured.")
+    if not (judged := _to_bound(judged, budget)):
+        yield Reason(
+            why="Nothing that is held to the budget was measured, or too little to bound it.",
+            remedy=f"A bound takes {sample_needed(budget)} records, or as many identifiers.",
+        )
         return
-    blind = _worst_blind(trial)
+    blind = _worst_blind(judged)
     if blind >= BLIND_LIMIT:
         yield Reason(
             why=f"The guesses score {percent(blind)} against records that were never sent, so "
             "recovery cannot be told from guessing.",
             remedy="Audit more varied records.",
         )
-    judged = [_pooled_if_scarce(found, budget) for found in judged]
     widest = max(judged, key=lambda found: found.figure.high)
     if widest.figure.high >= budget:
         yield Reason(
@@ -185,16 +221,24 @@ def _window_of(found: Finding) -> WindowScore:
     return next(window for window in found.attack.windows if window.window == found.window)
 
 
+def _to_bound(judged: list[Finding], budget: float) -> list[Finding]:
+    """The figures whose upper bound must be under the budget. Shared text is no sample."""
+    sampled = (found for found in judged if found.attack.vouches and found.name != "shared")
+    pooled = (_pooled_if_scarce(found, budget) for found in sampled)
+    return [found for found in pooled if not claims.too_few(found, budget)]
+
+
 def _pooled_if_scarce(found: Finding, budget: float) -> Finding:
     """Responses may hold three identifiers in all, and no sample could bound a share of three."""
     figure, pooled = found.figure, _window_of(found).identifiers
-    scarce = found.name == "identifiers" and figure.n < sample_needed(budget)
+    scarce = found.name == "identifiers" and not found.kind and figure.n < sample_needed(budget)
     return replace(found, figure=pooled) if scarce and pooled and figure.value < budget else found
 
 
-def _worst_blind(trial: Trial) -> float:
-    leaks = (found for found in findings(filter(_counts, trial.attacks)) if found.name == "leak")
-    return max((found.figure.blind for found in leaks), default=0.0)
+def _worst_blind(judged: list[Finding]) -> float:
+    """Of the text or, where only identifiers are guarded, of those."""
+    texts = [found for found in judged if found.is_text]
+    return max(found.figure.blind for found in texts or judged)
 
 
 def _larger_sample(judged: list[Finding], budget: float) -> str:

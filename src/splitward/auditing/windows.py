@@ -18,6 +18,8 @@ class Group:
 
     sightings: Sequence[Sighting]
     records: Sequence[Example]
+    pairs: Sequence[tuple[Sighting, Example]] = ()
+    """Each sequence with the record that the client put in its place, where that is known."""
 
 
 Windows = dict[str, list[Group]]
@@ -33,14 +35,13 @@ def groups_of(sightings: Sequence[Sighting], sent: Mapping[Place, Sequence[Sent]
     groups = []
     for place, seen in crossed.items():
         rows = sent.get(place, ())
-        if [each.length for each in seen] == [row.length for row in rows] and all(
-            row.truth for row in rows
-        ):
+        placed = zip(seen, rows, strict=True) if len(seen) == len(rows) else ()
+        pairs = [(each, row.truth) for each, row in placed if row.truth]
+        if len(pairs) == len(seen) and [each.length for each in seen] == [r.length for r in rows]:
             # Nothing was padded or added, so a window may end inside this batch.
-            pairs = zip(seen, rows, strict=True)
-            groups += [Group([each], [row.truth]) for each, row in pairs if row.truth]
+            groups += [Group([each], [record], [(each, record)]) for each, record in pairs]
         elif records := [row.truth for row in rows if row.truth]:
-            groups.append(Group(seen, records))
+            groups.append(Group(seen, records, pairs))
     trained = any(phase == TRAINING for phase, _, _ in sent)
     if not any(group.sightings[0].phase == TRAINING or not trained for group in groups):
         raise SplitwardError("no training sequence could be traced to a record")

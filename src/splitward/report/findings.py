@@ -1,9 +1,9 @@
 """Walk the figures of a trial, for the verdict and for every view of it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from splitward.report.format import AttackResult, Figure, FigureName, PartName
+from splitward.report.format import AttackResult, Figure, FigureName, Kind, PartName
 
 
 @dataclass(frozen=True)
@@ -12,18 +12,46 @@ class Finding:
 
     attack: AttackResult
     window: str
-    part: PartName
+    part: PartName | None
+    """None for a figure of whole records."""
     name: FigureName
     figure: Figure
+    kind: Kind | None = None
+
+    @property
+    def is_text(self) -> bool:
+        """Whether it says how much of a part was read. For classes, that is `labels`."""
+        return self.name in ("leak", "labels")
 
 
 def findings(attacks: Iterable[AttackResult]) -> list[Finding]:
+    return [found for attack in attacks for found in _findings(attack)]
+
+
+def _findings(attack: AttackResult) -> Iterator[Finding]:
+    for score in attack.windows:
+        for part in score.parts:
+            for name, figure in part.figures():
+                yield Finding(attack, score.window, part.part, name, figure)
+        for kind, figure in score.kinds.items():
+            yield Finding(attack, score.window, None, "identifiers", figure, kind)
+        if score.shared:
+            yield Finding(attack, score.window, None, "shared", score.shared)
+
+
+def matching(
+    attacks: Iterable[AttackResult],
+    name: FigureName = "leak",
+    *,
+    part: PartName | None = None,
+    channel: str | None = None,
+) -> list[Finding]:
+    """`leak` takes in `labels`, and `identifiers` leaves out the words that are merely rare."""
     return [
-        Finding(attack, window.window, part.part, name, figure)
-        for attack in attacks
-        for window in attack.windows
-        for part in window.parts
-        for name, figure in part.figures()
+        found
+        for found in findings(attacks)
+        if (found.is_text if name == "leak" else found.name == name) and found.kind != "rare"
+        if part in (None, found.part) and channel in (None, found.attack.channel)
     ]
 
 
@@ -35,10 +63,5 @@ def worst(
     channel: str | None = None,
 ) -> Finding | None:
     """The best attack in its worst window."""
-    matching = [
-        found
-        for found in findings(attacks)
-        if found.name == name and part in (None, found.part)
-        if channel in (None, found.attack.channel)
-    ]
-    return max(matching, key=lambda found: (found.figure.value, found.figure.low), default=None)
+    found = matching(attacks, name, part=part, channel=channel)
+    return max(found, key=lambda each: (each.figure.value, each.figure.low), default=None)

@@ -10,7 +10,10 @@ from splitward.report.metadata import Inference
 Verdict = Literal["leaks", "resisted", "proven", "inconclusive"]
 Status = Literal["measured", "failed", "not_applicable"]
 PartName = Literal["prompt", "response", "text"]
-FigureName = Literal["leak", "records", "identifiers"]
+FigureName = Literal["leak", "records", "identifiers", "labels", "shared"]
+Kind = Literal["name", "code", "number", "online", "street", "listed", "rare"]
+"""Of identifier. A `code` has six digits or more. A `rare` word may or may not be a name."""
+Clue = Literal["length", "public", "rehearsed", "learned", "pooled"]
 
 UNPROTECTED = "none"
 
@@ -31,18 +34,22 @@ class Figure(Section):
 
 
 class PartScore(Section):
-    """The three judged figures for the prompts, or the responses, of one window."""
+    """The judged figures for the prompts, or the responses, of one window."""
 
     part: PartName
     leak: Figure
     records: Figure
     identifiers: Figure | None = None
+    labels: Figure | None = None
+    """Where responses are classes: the share of records whose own class was read."""
 
     def figures(self) -> Iterator[tuple[FigureName, Figure]]:
         yield "leak", self.leak
         yield "records", self.records
         if self.identifiers:
             yield "identifiers", self.identifiers
+        if self.labels:
+            yield "labels", self.labels
 
 
 class WindowScore(Section):
@@ -56,6 +63,10 @@ class WindowScore(Section):
     parts: list[PartScore]
     identifiers: Figure | None = None
     """Over both parts together. It bounds a part that has too few identifiers of its own."""
+    kinds: dict[Kind, Figure] = {}
+    """The same for each kind of identifier. `rare` counts the rare words and the names together."""
+    shared: Figure | None = None
+    """The share of the tokens that were read, of the passages that many records have in common."""
 
 
 class AttackResult(Section):
@@ -70,6 +81,8 @@ class AttackResult(Section):
     adapted: bool = False
     spot_check: bool = False
     """A slow attack that took on a few sequences. It can show a leak, but cannot bound one."""
+    pools: bool = False
+    """Whether it reads only what sequences have in common."""
     source: str = ""
     assumes: list[str] = []
     leak: float | None = None
@@ -81,6 +94,11 @@ class AttackResult(Section):
     fit_seconds: float | None = None
     attack_seconds: float | None = None
     windows: list[WindowScore] = []
+
+    @property
+    def vouches(self) -> bool:
+        """Whether its failure to read a record is evidence that the record is hidden."""
+        return self.status == "measured" and not (self.spot_check or self.pools)
 
 
 class Task(Section):
@@ -146,6 +164,35 @@ class Missed(Section):
     unchanged: int
 
 
+class Planted(Section):
+    """Known identifiers that were put into the records, and the share that rewriting left."""
+
+    kind: Kind
+    script: str | None = None
+    """Set for bare names in a script with no capitals, where the data's own cannot be found."""
+    unchanged: Figure
+
+
+class Game(Section):
+    """How well one clue told which of two known records was sent. A coin is right half the time."""
+
+    channel: str
+    clue: Clue
+    advantage: Figure
+    """Its `raw` is the share of right answers."""
+    evidence: float
+    """In standard deviations of chance. Unlike the share, it shows a few answers that are sure."""
+
+
+class Distinguished(Section):
+    """The `distinguish` attack on one trial."""
+
+    status: Status
+    reason: str | None = None
+    assumes: list[str] = []
+    games: list[Game] = []
+
+
 class Membership(Section):
     """How well one score, from the server's tuned weights, tells trained records from others."""
 
@@ -184,14 +231,28 @@ class Trial(Section):
     """Those of `channels` that no protection sets out to cover."""
     mechanisms: list[Mechanism] = []
     missed: Missed | None = None
+    planted: list[Planted] = []
+    distinguish: Distinguished | None = None
     traffic: list[Traffic] = []
     membership: list[Membership] = []
     metadata: list[Inference] = []
     unsampled: list[str] = []
     """The windows of the transcript that no attack was asked to look at."""
+    file_share: float | None = None
+    """The share of the file's records that crossed."""
+    kinds: list[Kind] = []
+    """The kinds of identifier that a `resisted` verdict speaks for."""
+    unmeasured: list[str] = []
+    """What a `resisted` or `proven` verdict's attacks say nothing about."""
     assumption: str | None = None
     """What a protection that is safe by construction rests on."""
     seconds: float = 0.0
+
+    @property
+    def failed(self) -> bool:
+        """Whether it did not finish, or its attacks broke and none gave a figure."""
+        statuses = {attack.status for attack in self.attacks}
+        return bool(self.error) or ("failed" in statuses and "measured" not in statuses)
 
     @property
     def passed(self) -> bool:

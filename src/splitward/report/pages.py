@@ -6,7 +6,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from rich.filesize import decimal
 
 from splitward.report import wording
-from splitward.report.findings import findings, worst
+from splitward.report.findings import findings, matching, worst
 from splitward.report.format import Report
 from splitward.report.plot import leak_against_loss
 from splitward.report.recovered import Exhibit
@@ -20,7 +20,7 @@ def environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.globals.update(wording=wording, worst=worst, findings=findings)
+    pages.globals.update(wording=wording, worst=worst, matching=matching, findings=findings)
     pages.filters.update(percent=wording.percent, size=decimal, number="{:,}".format)
     return pages
 

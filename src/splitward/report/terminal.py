@@ -9,8 +9,8 @@ from rich.table import Table
 from rich.text import Text
 
 from splitward.report import wording
-from splitward.report.findings import worst
-from splitward.report.format import Report, Trial, Verdict
+from splitward.report.findings import matching, worst
+from splitward.report.format import UNPROTECTED, Report, Trial, Verdict
 
 STYLES: dict[Verdict, str] = {
     "leaks": "bold red",
@@ -29,7 +29,7 @@ def print_summary(report: Report, console: Console, folder: Path) -> None:
     if worth := wording.worth(report):
         console.print(Text(worth))
     for trial in report.trials:
-        if notes := _notes(trial):
+        if notes := _notes(trial, report):
             console.print(Text(f"{wording.title(trial)}:", "bold"))
             console.print(Padding(Text("\n".join(notes)), (0, 0, 0, 2), expand=False))
     console.print()
@@ -44,7 +44,8 @@ def trial_table(report: Report) -> Table:
         box=box.SIMPLE_HEAD,
         pad_edge=False,
         collapse_padding=True,
-        caption=f"Read back, beyond blind guessing. Budget: {wording.percent(report.budget)}.",
+        caption="Read back beyond blind guessing, of how many records or identifiers. "
+        f"Budget: {wording.percent(report.budget)}.",
         caption_justify="left",
     )
     table.add_column("Protection", overflow="fold")
@@ -53,26 +54,30 @@ def trial_table(report: Report) -> Table:
     for heading in [*(wording.PARTS[part].capitalize() for part in parts), "Identifiers", "Loss"]:
         table.add_column(heading, justify="right", no_wrap=True)
     for trial in report.trials:
-        shares = [worst(trial.attacks, part=part) for part in parts]
-        shares.append(worst(trial.attacks, "identifiers"))
+        columns = [matching(trial.attacks, part=part) for part in parts]
+        columns.append(matching(trial.attacks, "identifiers"))
+        shares = (wording.clearest(found, report.budget) for found in columns)
         table.add_row(
             Text(trial.protect),
             f"{trial.cut[0]},{trial.cut[1]}",
             Text(trial.verdict, STYLES[trial.verdict]),
-            *(wording.percent(found.figure.value if found else None) for found in shares),
+            *(wording.counted_share(found, report.budget) for found in shares),
             wording.loss(trial.task.loss),
         )
     return table
 
 
-def _notes(trial: Trial) -> list[str]:
+def _notes(trial: Trial, report: Report) -> list[str]:
     """What the table cannot show: doubts, assumptions, failures and pointless training."""
     notes = wording.gaps(trial)
     if trial.verdict == "proven":
-        notes.append(wording.outcome(trial))
-    if trial.verdict in ("inconclusive", "proven"):
+        notes.append(wording.outcome(trial, report.budget))
+    text = worst(trial.attacks)
+    # Where most of the text was read, the table has said why.
+    plain = trial.verdict == "leaks" and text is not None and text.figure.low > 0.5
+    if not plain or (report.guards == "identifiers" and trial.protect != UNPROTECTED):
         notes += [f"{reason.why} {reason.remedy or ''}".strip() for reason in trial.reasons]
-    else:
+    if trial.verdict == "leaks":
         failed = [attack for attack in trial.attacks if attack.status == "failed"]
         notes += [f"The {attack.name} attack failed: {attack.reason}" for attack in failed]
     if trial.task.beats_untuned is False and (cost := wording.cost(trial)):

@@ -1,10 +1,24 @@
 """The plain words that the verdicts, the terminal and the pages share."""
 
-from splitward.report.findings import Finding, findings, worst
-from splitward.report.format import UNPROTECTED, Bound, PartName, Report, Trial, Verdict
+from collections.abc import Sequence
+
+from splitward.report.findings import Finding, matching, worst
+from splitward.report.format import (
+    UNPROTECTED,
+    Bound,
+    Clue,
+    Figure,
+    Game,
+    Kind,
+    PartName,
+    Planted,
+    Report,
+    Trial,
+    Verdict,
+)
 
 MEANINGS: dict[Verdict, str] = {
-    "leaks": "The server can read more of the data than the budget allows.",
+    "leaks": "The server can read, or tell apart, more of the data than the budget allows.",
     "resisted": "These attacks failed. That is evidence, and no guarantee against better ones.",
     "proven": "Safe by construction, as long as the stated assumption holds.",
     "inconclusive": "The audit could not tell. Do not take this as safe.",
@@ -19,6 +33,24 @@ CHANNELS = {
 
 PARTS: dict[PartName, str] = {"prompt": "prompts", "text": "text", "response": "responses"}
 
+KINDS: dict[Kind, str] = {
+    "name": "names",
+    "code": "numbers of six digits or more",
+    "number": "shorter numbers",
+    "online": "e-mail and web addresses",
+    "street": "street addresses",
+    "listed": "identifiers that you listed",
+    "rare": "names and rare words that may be names",
+}
+CLUES: dict[Clue, str] = {
+    "length": "by its length alone",
+    "public": "by the public model",
+    "rehearsed": "by rehearsing the protection",
+    "learned": "by learning from other known records",
+    "pooled": "by the topics of other known records",
+}
+BLIND_LIMIT = 0.5
+"""Above this, the records are so alike that recovery cannot be told from guessing."""
 THREAT_MODEL = (
     "The server is taken to be curious but honest: it follows the protocol and studies all that "
     "it sees. It has the public model and knows the protection's algorithm, but not its secrets."
@@ -34,6 +66,30 @@ def percent(share: float | None) -> str:
     if 0.999 < share < 1:
         return ">99.9%"
     return f"{share:.0%}" if 0.1 <= share < 0.99 else f"{share:.1%}".replace(".0%", "%")
+
+
+def tells(figure: Figure, budget: float) -> bool:
+    """Whether a figure shows a leak, or at least rules out a large one."""
+    return figure.low > budget or (figure.high < 0.5 and figure.blind < BLIND_LIMIT)
+
+
+def clearest(found: Sequence[Finding], budget: float) -> Finding | None:
+    """The largest figure that shows a leak or, if none does, the largest of all."""
+    return max(
+        found, key=lambda f: (f.figure.low > budget, f.figure.value, f.figure.n), default=None
+    )
+
+
+def counted_share(found: Finding | None, budget: float) -> str:
+    """A share with the count behind it, unless the sample is too small or too alike to give one."""
+    if found is None:
+        return "n/a"
+    figure = found.figure
+    return f"{percent(figure.value)} of {figure.n}" if tells(figure, budget) else "cannot tell"
+
+
+def in_words(items: Sequence[str], conjunction: str = "and") -> str:
+    return f" {conjunction} ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
 def loss(value: float | None) -> str:
@@ -57,11 +113,14 @@ def window_words(window: str) -> str:
 
 def subject(found: Finding) -> str:
     """What a figure is a share of."""
+    if found.part is None:
+        return f"the {KINDS[found.kind]}" if found.kind else "the text that many records share"
     part = PARTS[found.part]
     return {
         "leak": f"the {part}" if found.part == "text" else f"the text of the {part}",
         "records": f"the {'records' if found.part == 'text' else part} (more than half of each)",
         "identifiers": f"the names, numbers and addresses in the {part}",
+        "labels": "the responses' classes, each for its own record,",
     }[found.name]
 
 
@@ -74,18 +133,40 @@ def describe(found: Finding) -> str:
     )
 
 
+def describe_game(game: Game) -> str:
+    figure = game.advantage
+    source = "" if game.clue == "length" else f"from {CHANNELS[game.channel]}, "
+    return (
+        f"Asked which of two known records was sent, {source}{CLUES[game.clue]}, the distinguish "
+        f"attack was right {percent(figure.raw)} of the time (a coin gives 50%; 95% interval up to "
+        f"{percent((1 + figure.high) / 2)}, n = {figure.n}, evidence {game.evidence:z.1f} sigma)."
+    )
+
+
+def describe_planted(planted: Planted) -> str:
+    figure = planted.unchanged
+    form = f"bare, in {planted.script} script" if planted.script else "in the data's own forms"
+    return (
+        f"Of {figure.n} {KINDS[planted.kind]} that were planted {form}, rewriting left "
+        f"{percent(figure.value)} as they were (95% interval {percent(figure.low)} to "
+        f"{percent(figure.high)})."
+    )
+
+
 def headline(report: Report) -> tuple[Verdict, str]:
     """The one sentence that a reader must take away, and the verdict that colours it."""
     if best := recommended(report):
         if report.guards == "identifiers" and best.verdict != "proven":
+            kinds = in_words([KINDS[kind] for kind in best.kinds], "or") or "identifiers found"
             return "resisted", (
-                f"With {label(best)}, these attacks could not read the names, numbers and "
-                "addresses. The rest of the text was not held to the budget."
+                f"With {label(best)}, these attacks could not read the {kinds}. The rest of the "
+                "text was not held to the budget."
             )
         if best.verdict == "proven":
             who = "neither server can" if best.joined else "the server cannot"
             return "proven", f"With {label(best)}, {who} read this data."
-        return "resisted", f"With {label(best)}, these attacks could not read this data."
+        apart = ", nor tell its records apart" if best.distinguish else ""
+        return "resisted", f"With {label(best)}, these attacks could not read this data{apart}."
     if report.trials[0].recorded:
         if report.trials[0].verdict == "leaks":
             return "leaks", "The server of this run could read this data."
@@ -110,29 +191,30 @@ def parts_of(report: Report) -> list[PartName]:
     return [p for p in PARTS if any(worst(trial.attacks, part=p) for trial in report.trials)]
 
 
-def outcome(trial: Trial) -> str:
+def outcome(trial: Trial, budget: float) -> str:
     """What the server read in one trial."""
     if trial.error:
         return "This trial did not finish."
+    figures = {f"the {words}": matching(trial.attacks, part=part) for part, words in PARTS.items()}
+    figures["the names, numbers and addresses"] = matching(trial.attacks, "identifiers")
+    figures["the text that many records share"] = matching(trial.attacks, "shared")
     shares = [
-        f"{percent(found.figure.value)} of the {words}"
-        for part, words in PARTS.items()
-        if (found := worst(trial.attacks, part=part))
+        f"{percent(found.figure.value)} of {words} (n = {found.figure.n})"
+        if tells(found.figure, budget)
+        else f"a share of {words} that this sample cannot tell"
+        for words, some in figures.items()
+        if (found := clearest(some, budget))
     ]
     if not shares:
         return "No attack could be measured."
-    sentence = f"Attacks read back {' and '.join(shares)}"
-    if found := worst(trial.attacks, "identifiers"):
-        sentence += f", with {percent(found.figure.value)} of the names, numbers and addresses"
-    if all(found.figure.low == 0 for found in findings(trial.attacks)):
-        sentence += ": no more than chance explains in a sample of this size"
+    sentence = f"Attacks read back {in_words(shares)}"
     if trial.joined and trial.joined.leak is not None:
         sentence += f". Two servers that pooled what they saw read {percent(trial.joined.leak)}"
     return sentence + "."
 
 
 def gaps(trial: Trial) -> list[str]:
-    """What a protection does not even try to hide."""
+    """What a protection does not try to hide, and what no attack looked at."""
     notes = []
     if trial.protect != UNPROTECTED:
         notes += [
@@ -146,6 +228,8 @@ def gaps(trial: Trial) -> list[str]:
             f"Rewriting left {missed.unchanged} of {missed.identifiers} names, numbers and "
             "addresses as they were, by a count that errs toward too many."
         )
+    if trial.unmeasured:
+        notes.append(f"Not measured: {'; '.join(trial.unmeasured)}.")
     return notes
 
 
@@ -163,7 +247,7 @@ def cost(trial: Trial) -> str | None:
         return None
     sentence = f"Held-out loss is {task.loss:.2f}"
     if trial.protect != UNPROTECTED and task.loss_unprotected:
-        sentence += f", {task.loss / task.loss_unprotected - 1:+.0%} against no protection"
+        sentence += f", {task.loss / task.loss_unprotected - 1:+z.0%} against no protection"
     if task.answer_rouge_l is not None:
         sentence = f"Generated answers score a ROUGE-L of {task.answer_rouge_l:.2f}. {sentence}"
     if task.beats_untuned is None:

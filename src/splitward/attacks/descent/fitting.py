@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from splitward.attacks.solvers.budget import check_budget
+from splitward.errors import SplitwardError
 from splitward.model.compute import Compute
 
 
@@ -57,7 +58,7 @@ class Descent:
             )
             self._optimiser.step()
         if not self.point.sum().isfinite():
-            raise FloatingPointError("the search diverged")
+            raise SplitwardError("the search diverged")
         return self.point.detach()
 
     @torch.no_grad()

@@ -34,8 +34,7 @@ def log_probabilities(model: Slice, ids: Tensor, lengths: Sequence[int]) -> Tens
     """[tokens]: of each token given those before it in its sequence, and 0 for a first token."""
     layout = Packed(lengths)
     later = layout.positions.to(ids.device).nonzero()[:, 0]
-    logits = model.logits(model.embed(ids), layout, later - 1)
-    found = logits.log_softmax(1, dtype=torch.float32).gather(1, ids[later, None])[:, 0]
+    found = -model.chunked_logits(model.embed(ids), layout, later - 1).losses(ids[later])
     return found.new_zeros(len(ids)).index_copy(0, later, found)
 
 

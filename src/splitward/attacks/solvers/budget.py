@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from splitward.errors import SplitwardError
+
 _DEADLINE: ContextVar[float] = ContextVar("deadline", default=math.inf)
 
 
-class OutOfTime(Exception):
+class OutOfTime(SplitwardError):
     """An attack that was cut short has shown nothing, so this is a failure and not a result."""
 
 

@@ -1,11 +1,11 @@
 import json
-import re
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from splitward.cli.early import check_flags
 from splitward.settings import DtypeChoice
 
 
@@ -39,6 +39,10 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="One JSON object a sequence.")] = False,
 ) -> None:
     """Read the text back from a saved transcript, as its server could. Prints private text."""
+    check_flags(
+        data=[aux], inputs=[transcript, colluding], specs=[attack], model=model, device=device
+    )
+
     from splitward.attacks.recovery import attack_transcript
     from splitward.data.reading import read_records
 
@@ -61,5 +65,4 @@ def command(
             sure = "" if each.confidence is None else f", confidence {each.confidence:.0%}"
             facts = "".join(f", {name} {value:g}" for name, value in each.facts.items())
             print(f"--- {each.phase}, step {each.step}{sure}{facts}")
-            # Recovered text must not drive the terminal.
-            print(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", each.text))
+            print(each.text)

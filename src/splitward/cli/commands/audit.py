@@ -39,11 +39,19 @@ def command(
             "a transcript has its own cut and protection; leave out --cut and --protect"
         )
     cuts = [Cut.parse(text) for text in cut or ()]
-
-    from rich.console import Console
+    auditing.check(
+        data,
+        columns,
+        settings,
+        options,
+        out,
+        inputs=[aux, transcript],
+        specs=[*(protect or ()), *(attack or ())],
+    )
 
     from splitward.auditing.audit import audit
     from splitward.auditing.recorded import audit_transcript
+    from splitward.cli.console import Console
     from splitward.cli.progress_bars import trial_bars
     from splitward.report.terminal import print_summary
 
@@ -62,7 +70,7 @@ def command(
             progress=progress,
         )
     print_summary(report, Console(), out)
-    if any(trial.error for trial in report.trials):
+    if any(trial.failed for trial in report.trials):
         raise typer.Exit(1)
     if options.max_leak and not report.passed:
         raise typer.Exit(auditing.OVER_BUDGET)

@@ -26,11 +26,11 @@ def command(
 ) -> None:
     """Search for a cut and a protection that keep within a budget, and write the plan."""
     cuts = [Cut.parse(text) for text in cut or ()]
-
-    from rich.console import Console
+    auditing.check(data, columns, settings, options, out, inputs=[aux], specs=protect or ())
 
     from splitward.auditing.advice import print_plan
     from splitward.auditing.planning import plan
+    from splitward.cli.console import Console
     from splitward.cli.progress_bars import trial_bars
 
     with trial_bars() as progress:

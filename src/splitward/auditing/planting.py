@@ -1,0 +1,110 @@
+"""What a protection that rewrites text leaves as it was, of found and of planted identifiers.
+
+A planted identifier is known without any detector, so it shows what both `sanitize` and the audit's
+own finder would miss. Planted records are rewritten by the real protection and never sent: what
+survives is the most that a server could read whole.
+"""
+
+import random
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from itertools import cycle, islice
+from string import ascii_lowercase
+
+import regex
+
+from splitward.auditing.identifiers import Finder, Sought, Span, normalised
+from splitward.auditing.intervals import net_share
+from splitward.auditing.lexicon import UNSPACED, fold, names, script_of
+from splitward.report.format import Kind, Missed, Planted
+
+Rewrite = Callable[[str], str]
+_Slot = tuple[str, Span]
+
+_PLANTED: tuple[Kind, ...] = ("name", "code", "number", "online")
+_LEAST_SCRIPT_SHARE = 0.02
+_CASELESS = regex.compile(r"\p{Lo}")
+_IS_UNSPACED = regex.compile(f"[{UNSPACED}]")
+_BREAK = regex.compile(r"^|$|(?<=[\s\p{P}])(?=\p{L})")
+_MAILBOX = regex.compile(r"[A-Za-z](?=[^@]*@)|(?<=^@.*)[A-Za-z]")
+
+
+def missed_by(rewrite: Rewrite, texts: Sequence[str], finder: Finder) -> Missed:
+    """The records' own identifiers that are still there after rewriting."""
+    found: set[str] = set()
+    unchanged: set[str] = set()
+    for text in texts:
+        here = {each.text for each in finder.find(text) if each.kind != "rare"}
+        found |= here
+        unchanged |= Sought(here).within(rewrite(text))
+    return Missed(identifiers=len(found), unchanged=len(unchanged))
+
+
+def planted_in(
+    texts: Sequence[str], rewrite: Rewrite, finder: Finder, count: int, seed: int
+) -> list[Planted]:
+    """Plant `count` of each kind where the texts have one, and bare names in caseless scripts."""
+    texts, rng = list(map(normalised, texts)), random.Random(seed)
+
+    def measured(kind: Kind, script: str | None, slots: list[_Slot]) -> Planted:
+        rng.shuffle(slots)
+        left = []
+        for text, (start, end, _) in islice(cycle(slots), count):
+            old = text[start:end]
+            value = _name(script or script_of(old), old, rng) if kind == "name" else _like(old, rng)
+            if script and not _IS_UNSPACED.match(value):
+                value = f" {value} "
+            rewritten = rewrite(text[:start] + value + text[end:])
+            left.append(bool(Sought([fold(value)]).within(rewritten)))
+        return Planted(kind=kind, script=script and script.title(), unchanged=net_share(left, []))
+
+    own: dict[Kind, list[_Slot]] = defaultdict(list)
+    for text in texts:
+        for span in finder.spans(text):
+            own[span.kind].append((text, span))
+    return [
+        *(measured(kind, None, own[kind]) for kind in _PLANTED if own[kind]),
+        *(measured("name", script, slots) for script, slots in _bare_slots(texts)),
+    ]
+
+
+def _bare_slots(texts: Sequence[str]) -> Iterator[tuple[str, list[_Slot]]]:
+    """For each script without capitals that the texts use, the places between their phrases."""
+    scripts = [{script_of(each) for each in set(_CASELESS.findall(text))} for text in texts]
+    for script, count in sorted(Counter(each for some in scripts for each in some).items()):
+        if count >= _LEAST_SCRIPT_SHARE * len(texts) and script in _names_by_script():
+            written = [text for text, some in zip(texts, scripts, strict=True) if script in some]
+            places = ((text, at.start()) for text in written for at in _BREAK.finditer(text))
+            yield script, [(text, Span(at, at, "name")) for text, at in places]
+
+
+@cache
+def _names_by_script() -> dict[str, tuple[list[str], list[str]]]:
+    """Family and given names."""
+    found: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+    for side, listed in enumerate((names().family, names().given)):
+        for name in sorted(listed):
+            if len(name) > 3 or _IS_UNSPACED.match(name):
+                found[script_of(name)][side].append(name)
+    return {script: lists for script, lists in found.items() if all(lists)}
+
+
+def _name(script: str, old: str, rng: random.Random) -> str:
+    """A public name in this script, and in the case of `old`. A script with none keeps `old`."""
+    if script not in _names_by_script():
+        return old
+    family, given = map(rng.choice, _names_by_script()[script])
+    if _IS_UNSPACED.match(family):
+        return family + given
+    name = rng.choice((family, given))
+    return name.upper() if old.isupper() else name if old.islower() else name.capitalize()
+
+
+def _like(old: str, rng: random.Random) -> str:
+    """Other digits, and another mailbox or handle, in the same shape."""
+    mixed = _MAILBOX.sub(lambda _: rng.choice(ascii_lowercase), old)
+    return "".join(
+        chr(ord(each) - int(each) + rng.randrange(10)) if each.isdecimal() else each
+        for each in mixed
+    )
