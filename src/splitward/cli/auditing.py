@@ -34,7 +34,8 @@ def check(
     out: Path,
     *,
     inputs: Sequence[Path | None],
-    specs: Sequence[str],
+    protect: Sequence[str] | None,
+    attacks: Sequence[str] | None = None,
 ) -> None:
     """Refuse what is plainly wrong, before the slow imports."""
     options.require_consent()
@@ -43,7 +44,8 @@ def check(
         columns=columns,
         inputs=[*inputs, options.identifiers, options.harmless],
         outputs=[out],
-        specs=specs,
+        protect=protect or (),
+        attacks=attacks or (),
         model=settings.model,
         device=settings.device,
     )

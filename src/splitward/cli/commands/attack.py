@@ -40,7 +40,7 @@ def command(
 ) -> None:
     """Read the text back from a saved transcript, as its server could. Prints private text."""
     check_flags(
-        data=[aux], inputs=[transcript, colluding], specs=[attack], model=model, device=device
+        data=[aux], inputs=[transcript, colluding], attacks=[attack], model=model, device=device
     )
 
     from splitward.attacks.recovery import attack_transcript

@@ -46,7 +46,8 @@ def command(
         options,
         out,
         inputs=[aux, transcript],
-        specs=[*(protect or ()), *(attack or ())],
+        protect=protect,
+        attacks=attack,
     )
 
     from splitward.auditing.audit import audit

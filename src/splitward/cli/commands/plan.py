@@ -26,7 +26,7 @@ def command(
 ) -> None:
     """Search for a cut and a protection that keep within a budget, and write the plan."""
     cuts = [Cut.parse(text) for text in cut or ()]
-    auditing.check(data, columns, settings, options, out, inputs=[aux], specs=protect or ())
+    auditing.check(data, columns, settings, options, out, inputs=[aux], protect=protect)
 
     from splitward.auditing.advice import print_plan
     from splitward.auditing.planning import plan
