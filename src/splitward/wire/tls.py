@@ -146,8 +146,7 @@ def _parse_certificate(pem: bytes) -> x509.Certificate:
 def _parse_authority(pem: bytes) -> x509.Certificate:
     """Damage to any field of a root breaks its signature on itself."""
     authority = _parse_certificate(pem)
-    if authority.subject == authority.issuer:
-        authority.verify_directly_issued_by(authority)
+    authority.verify_directly_issued_by(authority)
     return authority
 
 
