@@ -2,21 +2,31 @@
 
 import hashlib
 import json
+import secrets
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import compress, islice
 from math import ceil
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field
 
-from splitward.data.example import Example
+from splitward.data.example import Example, Part
+from splitward.data.limits import load_json
 from splitward.data.records import Record
 from splitward.errors import InputError
 from splitward.files import write_private
-from splitward.settings import Cut, Strict, validated
+from splitward.methods import Spec
+from splitward.settings import Cut, DtypeChoice, Strict, TrainSettings, validated
 
 Guards = Literal["text", "identifiers"]
+
+# Every other setting is pinned. The model is held by its weights, and the length by `repeats`.
+_FREE = {"model", "steps", "epochs", "seed", "device"}
+_OPENING_TOKENS = 8
+# An audit sets records aside, so it never trains on all that share an opening.
+_SHARING_MARGIN = 2
 
 
 class Fingerprint:
@@ -36,10 +46,42 @@ class Fingerprint:
         return hashlib.sha256(str(self._sum).encode()).hexdigest()
 
 
-def most_repeats(examples: Sequence[Example], sent: int) -> int:
+def most_repeats(
+    examples: Sequence[Example], sent: int, held_out: Sequence[Example] = (), evaluations: int = 1
+) -> int:
     """How often a run that sends `sent` records repeats one, copies in the file included."""
-    copies = Counter(hash(example.ids) for example in examples)
-    return max(copies.values()) * ceil(sent / len(examples))
+    sends: Counter[int] = Counter()
+    for some, each in ((examples, ceil(sent / len(examples))), (held_out, evaluations)):
+        for example in some:
+            sends[hash(example.ids)] += each
+    return max(sends.values())
+
+
+def most_sharing(examples: Iterable[Example]) -> int:
+    """How many records open with the same words at the most, which a server can average too."""
+
+    def opening(example: Example) -> int:
+        own = compress(example.ids, (part is not Part.TEMPLATE for part in example.parts))
+        return hash(tuple(islice(own, _OPENING_TOKENS)))
+
+    return max(Counter(map(opening, examples)).values())
+
+
+def pinned(settings: TrainSettings, dtype: DtypeChoice, max_positions: int) -> TrainSettings:
+    """The settings as they take effect, without those that a plan leaves free."""
+    chosen = settings.model_dump(exclude=_FREE)
+    chosen |= {"dtype": dtype, "max_tokens": min(settings.max_tokens, max_positions)}
+    return TrainSettings.model_construct(**chosen)
+
+
+def file_digests(specs: Iterable[Spec[Any]]) -> dict[str, str]:
+    """The SHA-256 of each file that an option names."""
+    paths = (value for spec in specs for _, value in spec.options if isinstance(value, Path))
+    digests = {}
+    for path in paths:
+        with path.expanduser().open("rb") as file:
+            digests[str(path)] = hashlib.file_digest(file, "sha256").hexdigest()
+    return digests
 
 
 def spec_in_full(specs: Iterable[object]) -> str:
@@ -50,7 +92,12 @@ def spec_in_full(specs: Iterable[object]) -> str:
 class Plan(Strict):
     """A run under a plan freezes its head, as the audit did, so that no server can steer it."""
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
+    id: str = Field(
+        default_factory=lambda: secrets.token_hex(16),
+        pattern="^[0-9a-f]{32}$",
+        description="What its runs are charged to, under whatever name the file has.",
+    )
     model: str
     revision: str
     cut: Cut
@@ -61,19 +108,35 @@ class Plan(Strict):
     budget: float = Field(gt=0, lt=1)
     verdict: Literal["resisted", "proven"]
     assumption: str | None = None
+    settings: TrainSettings | None = Field(default=None, description="Format 1 has none.")
+    files: dict[str, str] = Field(default={}, description="The digests of the SPEC's files.")
+    sharing: int | None = Field(
+        default=None, ge=1, description="The audit's `most_sharing`, if the verdict rests on it."
+    )
 
     @classmethod
     def load(cls, path: Path) -> Self:
         try:
-            values = json.loads(path.read_bytes())
+            values = load_json(path.read_bytes())
         except OSError as error:
             raise InputError(f"{path}: {error.strerror}") from None
         except ValueError:
             raise InputError(f"{path} is not JSON; `splitward plan` writes a plan") from None
-        return validated(cls, values, f"{path} is not a plan that this version can read")
+        plan = validated(cls, values, f"{path} is not a plan that this version can read")
+        if "id" in plan.model_fields_set:
+            return plan
+        content = plan.model_dump_json(exclude={"id"}).encode()
+        return plan.model_copy(update={"id": hashlib.sha256(content).hexdigest()[:32]})
 
     def save(self, path: Path) -> None:
-        write_private(path, self.model_dump_json(indent=2).encode() + b"\n")
+        content = self.model_dump_json(indent=2, exclude={"settings": _FREE})
+        write_private(path, content.encode() + b"\n")
+
+    def completing(self, given: TrainSettings) -> TrainSettings:
+        """`given`, with the audited value of whatever it leaves unsaid, and a frozen head."""
+        audited = self.settings.model_dump(exclude=_FREE) if self.settings else {}
+        chosen = {"model": self.model} | audited | given.model_dump(exclude_unset=True)
+        return validated(TrainSettings, chosen | {"freeze_head": True}, "the run's settings")
 
     def require_covers(
         self, *, revision: str, cut: Cut, protect: str, data: str, repeats: int, trusted: bool
@@ -87,13 +150,38 @@ class Plan(Strict):
             f"the run would send a record {repeats} times, and the audit sent none more than "
             f"{self.repeats} (give `plan` the same --epochs)": repeats > self.repeats,
         }
-        if found := [gap for gap, differs in gaps.items() if differs]:
-            raise InputError(
-                f"the plan does not cover this run: {'; '.join(found)}. Change the run to match, "
-                "or run `splitward plan` again"
-            )
+        _refuse([gap for gap, differs in gaps.items() if differs])
         if self.guards == "identifiers" and not trusted:
             raise InputError(
                 "the plan guards identifiers alone, so the server can read the rest of the text; "
                 "add --trust-server to accept that"
             )
+
+    def require_settings(self, settings: TrainSettings, files: dict[str, str]) -> None:
+        """Refuse other `pinned` settings or `file_digests` than the plan records."""
+        if self.settings is None:
+            return
+        audited, wanted = (each.model_dump(exclude=_FREE) for each in (self.settings, settings))
+        gaps = [
+            f"it audited --{name.replace('_', '-')} {value}, not {wanted[name]}"
+            for name, value in audited.items()
+            if value != wanted[name]
+        ]
+        changed = (path for path, digest in files.items() if self.files.get(path) != digest)
+        _refuse([*gaps, *(f"it audited other contents of {path}" for path in changed)])
+
+    def require_sharing(self, examples: Iterable[Example]) -> None:
+        if self.sharing and (sharing := most_sharing(examples)) > _SHARING_MARGIN * self.sharing:
+            gap = (
+                f"{sharing} records open with the same words, which a server can average, and the "
+                f"audit trained on only {self.sharing} such (give `plan` more --steps)"
+            )
+            _refuse([gap])
+
+
+def _refuse(gaps: Sequence[str]) -> None:
+    if gaps:
+        raise InputError(
+            f"the plan does not cover this run: {'; '.join(gaps)}. Change the run to match, "
+            "or run `splitward plan` again"
+        )

@@ -15,6 +15,18 @@ from torch import Tensor
 _ZEROS = memoryview(bytes(2**18))
 
 
+def digest(*parts: str | int | bytes | Tensor) -> bytes:
+    """SHA-256 of labels, and of tensors bit for bit."""
+    whole = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, Tensor):
+            whole.update(repr((part.dtype, tuple(part.shape))).encode())
+            whole.update(part.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+        else:
+            whole.update(repr((part,)).encode())
+    return whole.digest()
+
+
 @dataclass(frozen=True)
 class Secret:
     """A 256-bit key. It always gives the same draws: `derive` a child for each use."""
@@ -53,6 +65,24 @@ class Secret:
 
     def normal(self, *shape: int) -> Tensor:
         return (math.sqrt(2) * torch.erfinv(2 * self.uniform(*shape) - 1)).float()
+
+    def gaussian(self, *shape: int) -> Tensor:
+        """float64 noise for `add_noise`. It is dense out to 12 deviations, as `normal` is not."""
+        tail, sign = self._tail(*shape)
+        return torch.special.ndtri(tail, out=tail).copysign_(sign)  # type: ignore[no-any-return]
+
+    def laplace(self, *shape: int) -> Tensor:
+        """float64 noise of scale 1 for `add_noise`."""
+        tail, sign = self._tail(*shape)
+        return tail.mul_(2).log_().copysign_(sign)
+
+    def _tail(self, *shape: int) -> tuple[Tensor, Tensor]:
+        """A probability up to a half, uniform to 127 bits so that small ones keep their precision,
+        and an independent number whose sign is a fair coin."""
+        high, low = self.bits(2, *shape, dtype=torch.int64)
+        sign = high.double()
+        fraction = (low & (2**63 - 1)).double().add_(0.5).mul_(2.0**-63)
+        return fraction.add_(high & (2**63 - 1)).mul_(2.0**-64), sign
 
     def orthogonal(self, size: int) -> Tensor:
         """A [size, size] orthogonal matrix, uniform over all of them."""

@@ -1,14 +1,17 @@
 """What users choose about a fine-tune. Light to import: the command line builds its flags here."""
 
 from collections.abc import Mapping
+from math import ceil
 from typing import Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from splitward.errors import InputError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_MAX_TOKENS = 256
+_MOST = 10**12
+_MOST_RECORDS_A_STEP = 2**20
 
 DtypeChoice = Literal["auto", "float32", "bfloat16"]
 Model = TypeVar("Model", bound=BaseModel)
@@ -77,15 +80,19 @@ class TrainSettings(Tuning):
     model: str = Field(
         default=DEFAULT_MODEL, description="A folder, or a hub name with an optional @revision."
     )
-    steps: int | None = Field(default=None, ge=1, description="Optimiser steps. Overrides epochs.")
-    epochs: float = Field(default=1.0, gt=0, description="Passes over the data.")
+    steps: int | None = Field(
+        default=None, ge=1, le=_MOST, description="Optimiser steps. Overrides epochs."
+    )
+    epochs: float = Field(default=1.0, gt=0, le=1e6, description="Passes over the data.")
     batch_size: int = Field(default=4, ge=1, le=65536, description="Records in a batch.")
     accumulate: int = Field(default=1, ge=1, le=4096, description="Batches in a step.")
-    lr: float = Field(default=2e-4, gt=0, description="Peak learning rate.")
+    lr: float = Field(default=2e-4, gt=0, le=1e6, description="Peak learning rate.")
     schedule: Literal["constant", "linear", "cosine"] = Field(
         default="constant", description="How the learning rate decays."
     )
-    warmup: int = Field(default=0, ge=0, description="Steps over which the learning rate rises.")
+    warmup: int = Field(
+        default=0, ge=0, le=_MOST, description="Steps over which the learning rate rises."
+    )
     clip: float = Field(
         default=1.0, ge=0, description="Largest gradient norm over the whole model; 0 for none."
     )
@@ -93,15 +100,21 @@ class TrainSettings(Tuning):
         default=False, description="Leave the head untrained, so that no server can steer it."
     )
     max_tokens: int = Field(
-        default=DEFAULT_MAX_TOKENS, ge=8, description="Longer records are shortened."
+        default=DEFAULT_MAX_TOKENS, ge=8, le=_MOST, description="Longer records are shortened."
     )
     micro_batch_tokens: int = Field(
-        default=256, ge=1, description="About how many tokens cross in one message."
+        default=256, ge=1, le=_MOST, description="About how many tokens cross in one message."
     )
     wire_int8: bool = Field(default=False, description="Send activations and gradients in 8 bits.")
-    seed: int = Field(default=0, ge=0, description="Fixes the order of the records.")
+    seed: int = Field(default=0, ge=0, lt=2**128, description="Fixes the order of the records.")
     device: str = Field(default="auto", description="A PyTorch device; auto is CUDA if present.")
     dtype: DtypeChoice = Field(default="auto", description="auto is bfloat16 where it is fast.")
+
+    @model_validator(mode="after")
+    def _step_fits(self) -> Self:
+        if self.records_per_step > _MOST_RECORDS_A_STEP:
+            raise ValueError(f"batch-size times accumulate must be {_MOST_RECORDS_A_STEP} at most")
+        return self
 
     @property
     def tuning(self) -> Tuning:
@@ -113,3 +126,8 @@ class TrainSettings(Tuning):
 
     def total_steps(self, records: int) -> int:
         return self.steps or max(1, -int(-self.epochs * records // self.records_per_step))
+
+    def records_sent(self, records: int) -> int:
+        """Over the whole run. A run of `epochs` begins no further epoch to fill its last step."""
+        filled = self.total_steps(records) * self.records_per_step
+        return filled if self.steps else min(filled, ceil(self.epochs) * records)

@@ -22,7 +22,7 @@ def mechanisms_of(stack: Stack, repeats: int) -> list[Mechanism]:
             source=layer.source,
             covers=sorted(layer.covers),
             utility=layer.utility,
-            bounds=[Bound(**asdict(guarantee)) for guarantee in layer.guarantees(sends(layer))],
+            bounds=[Bound(**asdict(each)) for each in stack.guarantees(layer, sends(layer))],
         )
         for layer in stack
     ]

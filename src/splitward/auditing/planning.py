@@ -17,7 +17,7 @@ from splitward.auditing.searching import Screened, Search, registered_ladders
 from splitward.data.records import Columns
 from splitward.errors import InputError
 from splitward.offload.costs import MaskedCosts
-from splitward.plan import Plan, spec_in_full
+from splitward.plan import Plan, file_digests, most_sharing, pinned, spec_in_full
 from splitward.protections.stack import ProtectionSpecs, parse_protections
 from splitward.report.format import Report
 from splitward.report.wording import title
@@ -45,15 +45,15 @@ class Planned:
 
 
 def plan(
-    data: Path | None,
-    out: Path,
+    data: Path | str | None,
+    out: Path | str,
     *,
     settings: TrainSettings = TrainSettings(),
     options: PlanOptions = PlanOptions(),
     cuts: Sequence[Cut] = (),
     protect: Sequence[str] = (),
     columns: Columns = Columns(),
-    aux: Path | None = None,
+    aux: Path | str | None = None,
     progress: Progress = silent,
 ) -> Planned:
     """Writes `out/search`, `out/confirmation` if anything held, and `out/plan.json` if it passed.
@@ -61,7 +61,9 @@ def plan(
     With `protect`, only those SPECs are tried.
     """
     started, allowed = time.monotonic(), 60 * options.minutes
-    source, target = Source(data, columns, aux), out / "plan.json"
+    source = Source(None if data is None else Path(data), columns, Path(aux) if aux else None)
+    out = Path(out)
+    target = out / "plan.json"
     settings = settings.model_copy(update={"freeze_head": True})
     ladders = [[parse_protections(text)] for text in protect] or registered_ladders(options.guard)
     if target.exists():
@@ -144,6 +146,7 @@ def _confirm(
     bench: Bench, candidate: Screened, planned: Planned, out: Path, progress: Progress
 ) -> Planned:
     cut, specs = candidate.design.cut, candidate.design.protections
+    files = file_digests(specs)
     report = _audit(bench, cut, specs, Folder(out), progress)
     trial = report.trials[1]
     planned = replace(planned, confirmation=report)
@@ -151,6 +154,7 @@ def _confirm(
         return planned
     if trial.task.beats_untuned is False:
         return replace(planned, pointless=[*planned.pointless, title(trial)])
+    by_noise = report.guards == "text" and trial.verdict == "resisted"
     confirmed = Plan(
         model=bench.settings.model,
         revision=report.setup.revision,
@@ -162,5 +166,8 @@ def _confirm(
         budget=report.budget,
         verdict=trial.verdict,
         assumption=trial.assumption,
+        settings=pinned(bench.settings, bench.compute.dtype_name, bench.checkpoint.max_positions),
+        files=files,
+        sharing=most_sharing(item.example for item in bench.draw.train) if by_noise else None,
     )
     return replace(planned, plan=confirmed, estimate=estimate(bench, cut, trial))

@@ -3,11 +3,14 @@
 Every step is sent and kept alike, and the coin for one is tossed only after its commitment has
 arrived. So until the server is bound, there is no choice for it to find out. The toss comes just
 before the next update, by when the commitment is here without having been waited for.
+
+A step that was tried more than once is checked whatever the coin says if the tries got different
+replies, and then every try's replies must pass.
 """
 
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -20,6 +23,9 @@ from splitward.protections.base import WARM_UP
 from splitward.training.trunk import Fetched, RemoteTrunk
 from splitward.wire.commitment import state_digest
 from splitward.wire.messages import Apply, Backward, Forward
+
+# Unlike tries of one step that are kept to be checked. Each holds the step's tensors.
+_MOST_TRIES = 4
 
 
 class CheckFailed(SplitwardError):
@@ -37,6 +43,8 @@ class _Applied:
     step: Step
     request: Apply
     seconds: float
+    variants: list[Step]
+    """The step with the replies of each abandoned try in place of the last one's."""
     drawn: bool | None = None
     """No retry tosses the coin again."""
 
@@ -52,6 +60,7 @@ class CheckedTrunk:
         finds mistakes early but vouches for nothing."""
         self._is_first, self._started = True, time.perf_counter()
         self._step = Step()
+        self._abandoned: list[Step] = []
         self._applied: _Applied | None = None
         self._commitment: str | None = None
         """To the state before `_applied`, or the present one. None at the start of a job."""
@@ -70,6 +79,9 @@ class CheckedTrunk:
         if request.mode != "train" and request.phase != WARM_UP:
             return wait
         if request.restart:
+            if self._step.passes:
+                unlike = [each for each in self._abandoned if _adds_to(each, self._step)]
+                self._abandoned = [*unlike[:_MOST_TRIES], self._step]
             self._step, self._started = Step(), time.perf_counter()
         kept = self._step.passes[request.part] = Pass(request.lengths, states.detach())
 
@@ -96,13 +108,16 @@ class CheckedTrunk:
         seconds = time.perf_counter() - self._started
         self._settle()
         self.remote.apply(request.model_copy(update={"commit": True}))
-        self._applied, self._step = _Applied(self._step, request, seconds), Step()
+        variants = [_variant(self._step, abandoned) for abandoned in self._abandoned]
+        variants = [each for each in variants if _adds_to(each, self._step)]
+        self._applied = _Applied(self._step, request, seconds, variants)
+        self._step, self._abandoned = Step(), []
 
     def fetch(self, what: Fetched) -> dict[str, Tensor]:
         """What is saved or exported is always the state that the server committed to."""
         self._settle()
         if what == "gradients":
-            self._step = Step()
+            self._step, self._abandoned = Step(), []
             return self.remote.fetch(what)
         state = self.remote.fetch("state")
         try:
@@ -119,6 +134,7 @@ class CheckedTrunk:
             self._settle()
         self.remote.load(state)
         self._applied, self._commitment = None, state_digest(state)
+        self._step, self._abandoned = Step(), []
 
     def rejoin(self) -> bool:
         if self.remote.rejoin():
@@ -144,7 +160,7 @@ class CheckedTrunk:
         try:
             if commitment is None:
                 raise Fault("it gave no commitment")
-            if applied.drawn or self._is_first:
+            if applied.drawn or applied.variants or self._is_first:
                 self._check(applied, commitment)
         except Fault as fault:
             raise CheckFailed(applied.request.step + 1, str(fault)) from None
@@ -163,7 +179,8 @@ class CheckedTrunk:
         fetched = time.perf_counter()
         self._require_committed(before, self._commitment)
         self._require_committed(after, commitment)
-        self.judge.require_honest(applied.step, applied.request, before, after)
+        for step in (applied.step, *applied.variants):
+            self.judge.require_honest(step, applied.request, before, after)
         shown = 2 * sum(each.nbytes for each in after.values())
         moved = 4 * sum(each.states.nbytes for each in applied.step.passes.values())
         self.schedule.passed(
@@ -175,3 +192,28 @@ class CheckedTrunk:
             self.judge.require_start(state)
         elif state_digest(state) != commitment:
             raise Fault("the weights that it showed are not those that it committed to")
+
+
+def _same(one: Tensor | None, other: Tensor | None) -> bool:
+    return one is not None and other is not None and torch.equal(one, other)
+
+
+def _adds_to(one: Step, other: Step) -> bool:
+    """Whether `one` got a reply that `other` did not."""
+    return any(
+        mine is not None and not _same(mine, getattr(other.passes.get(part), name, None))
+        for part, each in one.passes.items()
+        for name, mine in (("output", each.output), ("returned", each.returned))
+    )
+
+
+def _variant(step: Step, abandoned: Step) -> Step:
+    """`step` with the replies that `abandoned` got to the same requests."""
+    passes = {part: replace(each) for part, each in step.passes.items()}
+    for part, tried in abandoned.passes.items():
+        if (each := passes.get(part)) and _same(tried.states, each.states):
+            if tried.output is not None:
+                each.output = tried.output
+            if tried.returned is not None and _same(tried.gradient, each.gradient):
+                each.returned = tried.returned
+    return replace(step, passes=passes)

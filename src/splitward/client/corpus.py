@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import overload
 
@@ -32,11 +33,13 @@ def load_corpus(data: Path, columns: Columns, options: RunOptions, session: Sess
     if options.eval_every and not (options.holdout or options.eval_data):
         raise InputError("--eval-every needs records to evaluate: --holdout or --eval-data")
 
+    numbers = count()
+
     def encoded(path: Path, note: Callable[[Record], None]) -> Encoded:
         def protected() -> Iterator[Record]:
             for record in read_records(path, columns):
                 note(record)
-                yield record.map_text(session.ends.protections.rewrite)
+                yield session.ends.protections.rewrite_record(record, next(numbers))
 
         return encode(protected(), session.checkpoint.tokenizer, session.settings.max_tokens)
 

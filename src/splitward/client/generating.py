@@ -7,32 +7,38 @@ from itertools import islice
 from pathlib import Path
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from splitward.client.connecting import Patience, connections, protections_for
 from splitward.client.consent import require_consent
 from splitward.client.options import Remote
-from splitward.client.run_folder import Run, RunFolder
+from splitward.client.run_folder import RunFolder
 from splitward.data.encoding import encode_prompt, stop_ids
 from splitward.errors import InputError, LinkError, SplitwardError
 from splitward.model.checkpoint import open_checkpoint
-from splitward.plan import Plan, spec_in_full
 from splitward.protections.stack import parse_protections, topology_of
-from splitward.settings import DtypeChoice
+from splitward.settings import DtypeChoice, Strict, validated
 from splitward.training.generation import generate_tokens
+from splitward.training.outbox import Outbox
 from splitward.training.session import Session, party_state
 from splitward.training.topologies import TOPOLOGIES
 
 
+class _Sampling(Strict):
+    max_new_tokens: int = Field(ge=0)
+    temperature: float = Field(ge=0)
+
+
 def generate(
-    run: Path,
+    run: Path | str,
     prompt: str,
     *,
     remote: Remote = Remote(),
     max_new_tokens: int = 128,
     temperature: float = 0.0,
     protect: str | None = None,
-    model: str | None = None,
+    model: Path | str | None = None,
     device: str = "auto",
     dtype: DtypeChoice | None = None,
 ) -> Iterator[str]:
@@ -41,13 +47,19 @@ def generate(
     `protect` adds a scheme for inference to the run's own protections.
     """
     require_consent(remote)
+    if len(remote.server) == 1 and not (remote.trust_server or remote.attestation):
+        raise InputError(
+            "a plan covers the records that it audited and no prompt, so nothing was sent. Answer "
+            "with no --server, or add --trust-server to accept that it may read prompt and answer"
+        )
+    asked = {"max_new_tokens": max_new_tokens, "temperature": temperature}
+    sampling = validated(_Sampling, asked, "generate")
     if not prompt.strip():
         raise InputError("the prompt is empty")
-    folder = RunFolder(run)
+    folder = RunFolder(Path(run))
     stored = folder.run()
-    if (state := folder.state()) is None:
-        raise InputError(f"{run} has no checkpoint yet; run `splitward train` first")
-    checkpoint = open_checkpoint(model or stored.settings.model)
+    state = folder.trained()
+    checkpoint = open_checkpoint(str(model or stored.settings.model))
     if checkpoint.revision != stored.revision:
         raise InputError(f"{checkpoint.name} is not the model that {run} was trained from")
     specs = protections_for(stored.protect, remote)
@@ -57,27 +69,14 @@ def generate(
                 f"{protect} must be chosen in `train`; here --protect is for inference"
             )
         specs = (*specs, *added)
-    if remote.plan:
-        _require_covered(Plan.load(remote.plan), stored, spec_in_full(specs), remote)
     changes = {"device": device, "dtype": dtype or stored.settings.dtype}
     settings = stored.settings.model_copy(update=changes)
     session = Session(checkpoint, settings, stored.cut, specs, folder.secret())
+    if len(remote.server) == 1:
+        session.outbox = Outbox(folder.path, stored.job)
     # The server has no use for the optimiser's state, which is two thirds of the upload.
     weights = {name: value for name, value in state.items() if not name.startswith("trunk/adam.")}
-    return _text(session, _tokens(session, weights, prompt, remote, max_new_tokens, temperature))
-
-
-def _require_covered(plan: Plan, run: Run, protect: str, remote: Remote) -> None:
-    if not run.settings.freeze_head:
-        raise InputError("the plan does not cover this run: it audited a frozen head")
-    plan.require_covers(
-        revision=run.revision,
-        cut=run.cut,
-        protect=protect,
-        data=run.data,
-        repeats=1,
-        trusted=remote.trust_server,
-    )
+    return _text(session, _tokens(session, weights, prompt, remote, sampling))
 
 
 def _tokens(
@@ -85,8 +84,7 @@ def _tokens(
     weights: dict[str, Tensor],
     prompt: str,
     remote: Remote,
-    limit: int,
-    temperature: float,
+    sampling: _Sampling,
 ) -> Iterator[int]:
     tokenizer = session.checkpoint.tokenizer
     # First, since a protection may have learned how to rewrite the prompt.
@@ -101,11 +99,11 @@ def _tokens(
                     session.connect(*opened, job=job)
                     patience.connected()
                     session.load(weights)
-                    # After a break the same tokens are made again, and so the same noise.
+                    # After a break the same tokens are made again.
                     sampler = torch.Generator(session.compute.device).manual_seed(seed)
                     tokens = generate_tokens(
-                        session, [example], stop_ids(tokenizer), limit,
-                        temperature=temperature, sampler=sampler,
+                        session, [example], stop_ids(tokenizer), sampling.max_new_tokens,
+                        temperature=sampling.temperature, sampler=sampler,
                     )  # fmt: skip
                     for _, token in islice(tokens, given, None):
                         given += 1
@@ -115,6 +113,8 @@ def _tokens(
                 except LinkError as error:
                     patience.wait(error)
         finally:
+            if session.outbox:
+                session.outbox.close()
             with suppress(SplitwardError):
                 session.trunk.delete()
 

@@ -9,6 +9,7 @@ import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any, Self
 from weakref import WeakSet
@@ -19,7 +20,7 @@ from torch.autograd.function import once_differentiable
 from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_outputs import CausalLMOutput
 
-from splitward.client.connecting import connections, protections_for
+from splitward.client.connecting import Patience, connections, protections_for
 from splitward.client.consent import require_consent
 from splitward.client.export import export
 from splitward.client.options import Remote
@@ -42,7 +43,7 @@ _NOT_PLAIN = "this protection does more than change what the head sends, so it n
 
 
 def split(
-    model: str = DEFAULT_MODEL,
+    model: Path | str = DEFAULT_MODEL,
     *,
     cut: Cut | None = None,
     protect: str = NONE,
@@ -53,13 +54,14 @@ def split(
     if remote.plan:
         raise InputError("a plan cannot cover a loop of your own; use `train`, or trust_server")
     require_consent(remote)
-    checkpoint, specs = open_checkpoint(model), protections_for(protect, remote)
+    checkpoint, specs = open_checkpoint(str(model)), protections_for(protect, remote)
     require_trainable(specs)
     cut = cut or Cut.default(checkpoint.blocks)
     session = Session(checkpoint, settings, cut, specs, Secret.fresh())
     _require_plain(session.ends.protections)
     with ExitStack() as stack:
-        session.connect(*stack.enter_context(connections(remote, session)))
+        opened = stack.enter_context(connections(remote, session))
+        Patience(remote.retry_seconds).until(lambda: session.connect(*opened))
         stack.callback(session.trunk.delete)
         return SplitModel(session, stack.pop_all())
 
@@ -93,7 +95,7 @@ class SplitModel(nn.Module):
         )
         self._published = nn.utils.parameters_to_vector(self.weights).detach()
         self._awaiting: WeakSet[_Pass] = WeakSet()
-        self._updates = self._passes = 0
+        self._updates = 0
 
     def named_weights(self) -> Iterator[tuple[str, nn.Parameter]]:
         """The parameters under the names that PEFT gives them in the unsplit model."""
@@ -124,7 +126,7 @@ class SplitModel(nn.Module):
         """Write `folder/adapter` for stock PEFT, or after full fine-tuning `folder/model`."""
         session = self._session
         weights = dict(self.named_weights())
-        return export(session.checkpoint, session.settings.tuning, weights, Path(folder))
+        return export(session.checkpoint, session.settings.tuning, weights, folder, "model")
 
     def close(self) -> None:
         self._resources.close()
@@ -149,8 +151,10 @@ class SplitModel(nn.Module):
         ends, training = self._session.ends, torch.is_grad_enabled()
         batch = pack(examples, ends.compute.device)
         # Part 0 tells the server to drop the graphs of passes that were never differentiated.
-        self._passes = self._passes + 1 if self._awaiting else 0
-        place = (self._updates, self._passes, batch, batch.lengths)
+        # Otherwise the first that is free, so that a call made again gets the noise that it had.
+        taken = {each.crossing.part for each in self._awaiting}
+        part = next(part for part in count(1 if taken else 0) if part not in taken)
+        place = (self._updates, part, batch, batch.lengths)
         crossing = (
             Crossing("train", "train", *place)
             if training

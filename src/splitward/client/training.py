@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Callable
-from math import ceil
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -10,15 +11,19 @@ from splitward.client.connecting import connections, protections_for
 from splitward.client.consent import require_consent
 from splitward.client.corpus import Corpus, load_corpus
 from splitward.client.export import export
+from splitward.client.gate import Gate, leave_plan
 from splitward.client.loop import Loop, Progress
 from splitward.client.options import Remote, RunOptions
 from splitward.client.run_folder import Run, RunFolder
 from splitward.data.records import Columns
-from splitward.errors import InputError
+from splitward.methods import Spec
 from splitward.model.checkpoint import open_checkpoint
-from splitward.plan import Plan, most_repeats, spec_in_full
+from splitward.plan import Plan, spec_in_full
+from splitward.protections.base import Crossing
+from splitward.protections.sanitize import Sanitize
 from splitward.protections.stack import NONE, topology_of
 from splitward.settings import Cut, Strict, TrainSettings, validated
+from splitward.training.outbox import Outbox
 from splitward.training.session import Session
 from splitward.training.topologies import require_trainable
 
@@ -36,8 +41,8 @@ class Trained(Strict):
 
 
 def train(
-    data: Path,
-    out: Path,
+    data: Path | str,
+    out: Path | str,
     *,
     settings: TrainSettings = TrainSettings(),
     cut: Cut | None = None,
@@ -49,10 +54,10 @@ def train(
 ) -> Trained:
     """Fine-tune on `data` into the folder `out`. The same call again resumes."""
     require_consent(remote)
+    data, out = Path(data), Path(out)
     if plan := remote.plan and Plan.load(remote.plan):
         cut, protect = cut or plan.cut, protect or plan.protect
-        model = settings.model if "model" in settings.model_fields_set else plan.model
-        settings = settings.model_copy(update={"freeze_head": True, "model": model})
+        settings = plan.completing(settings)
     specs = protections_for(protect or NONE, remote)
     require_trainable(specs)
     checkpoint = open_checkpoint(settings.model)
@@ -61,9 +66,9 @@ def train(
     folder = RunFolder(out)
     with folder.locked():
         session = Session(checkpoint, settings, cut, specs, folder.secret())
-        corpus = load_corpus(data, columns, options, session)
-        if plan:
-            _require_covered(plan, session, corpus, remote, options)
+        load = partial(load_corpus, data, columns, options)
+        corpus = _as_begun(session, load(session), folder, load)
+        gate = plan and Gate(plan, folder, session, corpus, remote, options)
         wanted = Run(
             settings=settings,
             revision=checkpoint.revision,
@@ -74,7 +79,7 @@ def train(
             tokens=corpus.encoded.digest,
         )
         run = folder.begin(wanted)
-        if (result := folder.result()) and (out / str(result.get("exported"))).exists():
+        if result := folder.result():
             log.info("this run has already finished")
             return validated(Trained, result, f"the result in {out} is not of format 1")
         log.info(
@@ -82,12 +87,29 @@ def train(
             *(len(corpus.train), len(corpus.held_out)),
             *(corpus.encoded.truncated, corpus.encoded.dropped),
         )
+        gate = gate if remote.server else None
+        if gate:
+            gate.announce(run.job)
         # Only a split has a trunk elsewhere. An offload checks its products itself.
         if not remote.server or topology_of(specs) != topology_of(()):
             options = options.model_copy(update={"check_share": 0})
-        with connections(remote, session) as opened:
-            loop = Loop(folder, run.job, opened, corpus, options, progress)
+        outbox = Outbox(out, run.job, max_copies=options.max_copies)
+        with connections(remote, session) as opened, closing(outbox):
+            loop = Loop(
+                folder, run.job, opened, corpus, options, progress, resumed=run.job != wanted.job
+            )
+            session.on_send = _guard(session, gate, folder, run.job)
+            # At home nothing is sent, and two servers see no noise under their masks.
+            if len(remote.server) == 1:
+                loop.warm_up_at_home(session)
+                session.outbox = outbox
             weights = loop.complete(session, remote.retry_seconds)
+            if (copies := outbox.most_copies()) > 1:
+                log.warning(
+                    "servers got %d noisy copies of some messages: count each as a send, in any "
+                    "epsilon or audit that you rely on",
+                    copies,
+                )
         exported = export(checkpoint, settings.tuning, weights, out)
         if session.ends.protections.changes_model:
             log.warning(
@@ -100,27 +122,32 @@ def train(
         return trained
 
 
-def _require_covered(
-    plan: Plan, session: Session, corpus: Corpus, remote: Remote, options: RunOptions
-) -> None:
-    if options.eval_data and not remote.trust_server:
-        raise InputError("the plan did not audit the records of --eval-data; use --holdout")
-    if session.ends.protections.changes_model and not remote.trust_server:
-        raise InputError(
-            "the plan does not cover this run: its protection learns from the server's gradients, "
-            "so the server could steer it as it could an unfrozen head"
-        )
-    steps = session.settings.total_steps(len(corpus.train))
-    sent = steps * session.settings.records_per_step
-    repeats = most_repeats(corpus.train, sent)
-    if corpus.held_out:
-        evaluations = ceil(steps / (options.eval_every or steps))
-        repeats = max(repeats, most_repeats(corpus.held_out, evaluations * len(corpus.held_out)))
-    plan.require_covers(
-        revision=session.checkpoint.revision,
-        cut=session.cut,
-        protect=spec_in_full(session.ends.protections.specs),
-        data=corpus.fingerprint,
-        repeats=repeats,
-        trusted=remote.trust_server,
-    )
+def _as_begun(
+    session: Session, corpus: Corpus, folder: RunFolder, load: Callable[[Session], Corpus]
+) -> Corpus:
+    """Version 0.1.0 sanitised as `consistent=true` does, and a run that it began goes on so."""
+    specs = session.ends.protections.specs
+    older = [
+        Spec(spec.method, spec.options.model_copy(update={"consistent": True}))
+        if spec.method is Sanitize
+        else spec
+        for spec in specs
+    ]
+    if older == list(specs) or not folder.started or folder.run().tokens == corpus.encoded.digest:
+        return corpus
+    return load(Session(session.checkpoint, session.settings, session.cut, older, folder.secret()))
+
+
+def _guard(
+    session: Session, gate: Gate | None, folder: RunFolder, job: str
+) -> Callable[[Crossing], None]:
+    """Settles with the plan just before the first message, so a run that sends none spends none."""
+
+    def before_the_first(_: Crossing) -> None:
+        if gate:
+            gate.spend(job)
+        else:
+            leave_plan(folder)
+        session.on_send = lambda _: None
+
+    return before_the_first

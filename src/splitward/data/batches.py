@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from splitward.data.example import Example
+from splitward.settings import TrainSettings
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,15 @@ def _epoch_order(records: int, seed: int, epoch: int) -> NDArray[np.int64]:
 
 
 def step_indices(records: int, per_step: int, seed: int, step: int) -> list[int]:
-    """The records of one step. A pure function, so the step number is the whole data position."""
+    """The records of a full step. A pure function, so the step is the whole data position."""
     return [
         int(_epoch_order(records, seed, position // records)[position % records])
         for position in range(step * per_step, (step + 1) * per_step)
     ]
+
+
+def step_records(settings: TrainSettings, records: int, step: int) -> list[int]:
+    """The records of one step of a run. The last is short if the last epoch ends within it."""
+    per_step = settings.records_per_step
+    chosen = step_indices(records, per_step, settings.seed, step)
+    return chosen[: settings.records_sent(records) - step * per_step]

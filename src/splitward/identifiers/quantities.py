@@ -80,7 +80,8 @@ GRIDS = {
 def draw(position: int, grid: Grid, epsilon: float, key: bytes) -> int:
     """Draw y with probability proportional to exp(-epsilon |position - y| / (2 unit)).
 
-    The draw is a function of key and position, so a value that recurs gives nothing to average.
+    The draw is a function of key and position, so two values that are to be independent need
+    two keys: under one, equal values come out equal, which shows that they were.
     """
     position = min(max(position, grid.low), grid.high)
     scale = 2 * grid.unit / epsilon

@@ -1,5 +1,6 @@
 """Replace the identifiers of a text under a key, and put them back in an answer."""
 
+import hashlib
 import hmac
 from functools import lru_cache
 from typing import Literal
@@ -7,6 +8,7 @@ from typing import Literal
 import regex
 from pydantic import BaseModel
 
+from splitward.errors import InputError
 from splitward.identifiers.detection import Detector
 from splitward.identifiers.encryption import FieldCipher
 from splitward.identifiers.kinds import ENCRYPTED, LETTER, NOISED, UNSPACED, Kind
@@ -31,11 +33,19 @@ class Issued(BaseModel):
 
 
 class Sanitiser:
-    """`rewrite` depends on the key and the text alone, so every run with that key agrees."""
+    """`rewrite` depends on the key and its arguments alone, so every run with that key agrees."""
 
     def __init__(
-        self, key: bytes, detector: Detector, *, epsilon: float = 1.0, day_first: bool = False
+        self,
+        key: bytes,
+        detector: Detector,
+        *,
+        epsilon: float = 1.0,
+        day_first: bool = False,
+        consistent: bool = False,
     ) -> None:
+        """With `consistent`, an age, date or amount always moves to the same value."""
+        self._consistent = consistent
         self._keys = {kind: hmac.digest(key, kind.encode(), "sha256") for kind in Kind}
         self._ciphers = {kind: FieldCipher(kind, self._keys[kind]) for kind in ENCRYPTED}
         self._detector, self._epsilon, self._day_first = detector, epsilon, day_first
@@ -43,15 +53,22 @@ class Sanitiser:
         self._lengths: dict[str, set[int]] = {}  # of the stand-ins with each prefix
         self.replace = lru_cache(maxsize=1 << 16)(self._replace)
 
-    def rewrite(self, text: str) -> str:
-        pieces, done = [], 0
+    def rewrite(self, text: str, place: str = "") -> str:
+        """`place` tells this text from all others, whose noise is then independent of its own."""
+        pieces: list[str] = []
+        quantities: dict[int, tuple[Kind, str]] = {}
+        done = 0
         for span in self._detector.find(text):
-            pieces += [
-                text[done : span.start],
-                self.replace(span.kind, text[span.start : span.end]),
-            ]
-            done = span.end
-        return "".join(pieces) + text[done:]
+            pieces.append(text[done : span.start])
+            value, done = text[span.start : span.end], span.end
+            if span.kind in NOISED:
+                quantities[len(pieces)] = span.kind, value
+            pieces.append("" if span.kind in NOISED else self.replace(span.kind, value))
+        pieces.append(text[done:])
+        setting = hashlib.sha256(ascii((place, pieces)).encode()).hexdigest()
+        for index, (kind, value) in quantities.items():
+            pieces[index] = self._noised(kind, value, f"{setting},{index}")
+        return "".join(pieces)
 
     def restore(self, text: str) -> str:
         """Undo the replacements that were issued. Noised values stay as they are.
@@ -79,15 +96,25 @@ class Sanitiser:
 
     def remember(self, issued: Issued) -> None:
         """Take on what an earlier sanitiser with the same key handed out."""
+        named = (pair for pair in issued.pseudonyms.items() if pair[1])
+        if (first := next(named, None)) and self._pseudonym(str(first[1])) != first[0]:
+            raise InputError(
+                "secret.key is not the key under which this run was sanitised; restore it from a "
+                "backup"
+            )
         self._detector.terms.add(issued.terms)
         for ciphertext, kind in issued.ciphertexts.items():
             self._issue_ciphertext(ciphertext, kind)
         for pseudonym, original in issued.pseudonyms.items():
             self._issue_pseudonym(pseudonym, original)
 
+    def _noised(self, kind: Kind, value: str, where: str) -> str:
+        key = self._keys[kind]
+        if not self._consistent:
+            key = hmac.digest(key, where.encode(), "sha256")
+        return noised(kind, value, self._epsilon, key, day_first=self._day_first)
+
     def _replace(self, kind: Kind, value: str) -> str:
-        if kind in NOISED:
-            return noised(kind, value, self._epsilon, self._keys[kind], day_first=self._day_first)
         if kind in ENCRYPTED and (ciphertext := self._ciphers[kind].encrypt(value)):
             self._issue_ciphertext(ciphertext, kind)
             return ciphertext

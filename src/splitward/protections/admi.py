@@ -49,7 +49,8 @@ class Admi(Protection):
     name = "admi"
     summary = (
         "Sends the head's output through a bottleneck, carries the clean one around the server, "
-        "and moves the tail away from the public one. Its warm-up steps cross with no bottleneck."
+        "and moves the tail away from the public one. Its warm-up steps have no bottleneck: an "
+        "audit sends them, as published, and `train` takes them on this machine."
     )
     source = "Gu et al., arXiv:2606.14210"
     departures = (

@@ -8,13 +8,14 @@ from torch import Tensor, nn
 
 from splitward.data.example import Example
 from splitward.data.padding import FixedShape
+from splitward.data.records import Record
 from splitward.methods import Channel, Method
 from splitward.model.checkpoint import Checkpoint
 from splitward.model.compute import Compute
 from splitward.protections.crossing import Crossing as Crossing
 from splitward.protections.crossing import Parts as Parts
 from splitward.protections.crossing import Prediction as Prediction
-from splitward.secret import Secret
+from splitward.secret import Secret, digest
 from splitward.settings import Cut, Strict, TrainSettings
 
 WARM_UP = "warm-up"
@@ -72,19 +73,30 @@ class Protection(Method, nn.Module):
         return super().describe() | {"covers": sorted(cls.covers), "utility": cls.utility}
 
     def guarantees(self, sends: int) -> Sequence[Guarantee]:
-        """The bounds that hold when one record crosses `sends` times."""
+        """The bounds on its own output when one record crosses `sends` times.
+
+        Report only those that `Stack.guarantees` gives, which hold for what is sent.
+        """
         return ()
 
     def secret_for(self, crossing: Crossing, *labels: str) -> Secret:
-        """Fixed by key, step and input, so a replayed step gives the server nothing to average."""
-        ids = crossing.batch.ids.cpu().numpy().tobytes()
-        return self.setting.secret.derive(
-            crossing.phase, crossing.step, crossing.part, ids, *labels
-        )
+        """The secret for one message. It follows all that the message is made from, so the same
+        message always gets the same noise, and no other message gets that noise.
+
+        `incoming` gets that of `outgoing`, and `incoming_gradient` that of `outgoing_gradient`.
+        A run sends a message that drew on it only once: see `training.outbox`.
+        """
+        crossing.noisy.add(self)
+        made_from = crossing.origin, repr(self.options), crossing.subjects.get(self, "")
+        return self.setting.secret.derive(digest(*crossing.place, *made_from), *labels)
 
     def rewrite(self, text: str) -> str:
         """Change a record's or a prompt's text before it is tokenised."""
         return text
+
+    def rewrite_record(self, record: Record, number: int) -> Record:
+        """`rewrite` each turn. `number` tells this record from the run's others."""
+        return record.map_text(self.rewrite)
 
     def restore(self, text: str) -> str:
         """Undo `rewrite` in a whole generated answer."""

@@ -31,6 +31,8 @@ class Crossing:
     """Which sequences are decoys, if any are."""
     real: tuple[int, ...] = ()
     """In generation, the lengths of prompts that cross whole and padded."""
+    origin: bytes = b""
+    """A digest of the protections' own weights and, in generation, of the whole prompts."""
 
     layout: Layout = field(init=False, repr=False)
     """The head's on the way out, and the tail's on the way back."""
@@ -41,6 +43,15 @@ class Crossing:
     penalties: list[Tensor] = field(default_factory=list, repr=False)
     """Losses that `outgoing` adds, each on the scale of one token's."""
     carried: list[tuple[Tensor, Tensor]] = field(default_factory=list, repr=False)
+    subjects: dict[object, Tensor] = field(default_factory=dict, repr=False)
+    """Under each protection, the tensor that it was last given to protect. Its noise follows it."""
+    noisy: set[object] = field(default_factory=set, repr=False)
+    """The protections that have drawn noise for it."""
+
+    @property
+    def place(self) -> tuple[str, int, int, str, Tensor]:
+        """What tells it from every other micro-batch of a run, but not from a retry of itself."""
+        return self.phase, self.step, self.part, str(self.batch.lengths), self.batch.ids
 
     def carry(self, tensor: Tensor) -> Tensor:
         """Take a tensor past the server to the tail. The head's one backward pass waits for it."""

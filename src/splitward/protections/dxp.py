@@ -14,6 +14,8 @@ from splitward.protections.public import PublicEnds
 from splitward.settings import Strict
 
 _TOKENS_AT_ONCE = 256
+# A delta, for the tokens that a sampler of finite precision makes too seldom or never.
+_ROUNDING = 1e-5
 
 
 class Dxp(Protection):
@@ -48,7 +50,7 @@ class Dxp(Protection):
         diameter = 2 * float(self._norms.max())
         epsilon = sends * self.options.eps * self._table.shape[1] * diameter
         unit = "one token, in its training record's own messages"
-        return [Guarantee(epsilon, 0.0, unit, Channel.FORWARD)]
+        return [Guarantee(epsilon, _ROUNDING, unit, Channel.FORWARD)]
 
     def displacement(self, tokens: int, crossing: Crossing) -> Tensor:
         """[tokens, width], with density proportional to exp(-eps * width * its length)."""

@@ -12,6 +12,7 @@ from pydantic import Field
 from torch import Tensor
 
 from splitward.methods import Channel
+from splitward.protections.additive import add_noise
 from splitward.protections.base import Crossing, Guarantee, Protection
 from splitward.settings import Strict
 
@@ -55,8 +56,9 @@ class GaussianMechanism(Protection):
 
     def noised(self, message: Tensor, radius: Tensor | float, crossing: Crossing) -> Tensor:
         """Each record's rows of `message` must lie within `radius` of zero, so twice that apart."""
-        noise = self.secret_for(crossing).normal(*message.shape).to(message.device)
-        return message + 2 * radius * self.multiplier * noise
+        noise = self.secret_for(crossing).gaussian(*message.shape)
+        # No noise hides a value that is not finite.
+        return add_noise(message.nan_to_num(0, 0, 0), 2 * radius * self.multiplier, noise)
 
 
 def for_each_token(values: Tensor, crossing: Crossing) -> Tensor:
@@ -66,5 +68,7 @@ def for_each_token(values: Tensor, crossing: Crossing) -> Tensor:
 
 def record_norms(message: Tensor, crossing: Crossing) -> Tensor:
     """[tokens, 1]: the norm of all the rows of each token's record."""
-    norms = [rows.float().norm() for rows in message.split(list(crossing.lengths))]
-    return for_each_token(torch.stack(norms), crossing).clamp_min(1e-30)
+    # In float32 small squares would vanish, and a server can make a gradient as small as it likes.
+    norms = [rows.double().norm() for rows in message.cpu().split(list(crossing.lengths))]
+    each = torch.stack(norms).clamp_min(1e-30).float().to(message.device)
+    return for_each_token(each, crossing)

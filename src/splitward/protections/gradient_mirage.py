@@ -70,7 +70,9 @@ def von_mises_fisher(rows: Tensor, kappa: float, secret: Secret) -> Tensor:
     angles = (torch.arange(_ANGLES, dtype=torch.float64) + 0.5) * torch.pi / _ANGLES
     cumulative = (kappa * angles.cos() + (width - 2) * angles.sin().log()).softmax(0).cumsum(0)
     drawn = torch.searchsorted(cumulative[:-1], secret.derive("angle").uniform(count, 1))
-    angle, old = angles[drawn].to(rows), normalize(rows, eps=1e-30)
+    # Anywhere within its cell: an angle on the grid would confirm a guess at the old direction.
+    within = (secret.derive("within").uniform(count, 1) - 0.5) * torch.pi / _ANGLES
+    angle, old = (angles[drawn] + within).to(rows), normalize(rows, eps=1e-30)
     aside = secret.derive("aside").normal(count, width).to(rows)
     aside = normalize(aside - (aside * old).sum(1, keepdim=True) * old)
     turned: Tensor = rows.norm(dim=1, keepdim=True) * (angle.cos() * old + angle.sin() * aside)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from splitward.methods import Channel
+from splitward.protections.additive import add_noise
 from splitward.protections.base import Crossing, Protection, Setting
 from splitward.protections.layers import GENTLE, Dial, mlp
 from splitward.protections.public import Profile
@@ -39,7 +40,7 @@ class Bottleneck(nn.Module):
         mean, raw = self.encoder(standard).float().chunk(2, 1)
         mean = self.gain().exp() * self._joined(standard, mean)
         deviation = softplus(raw + self.noisiness()) + 1e-6
-        code = mean + deviation * secret.normal(*mean.shape).to(mean.device)
+        code = add_noise(mean, deviation, secret.gaussian(*mean.shape))
         decoded = self._joined(code, self.decoder(code.to(states.dtype))) * self.profile.spread
         divergence = (mean.square() + deviation.square() - 2 * deviation.log() - 1).sum(1) / 2
         return (self.profile.centre(crossing) + decoded).to(states.dtype), divergence

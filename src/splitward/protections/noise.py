@@ -5,6 +5,7 @@ from pydantic import Field
 from torch import Tensor
 
 from splitward.methods import Channel
+from splitward.protections.additive import add_noise
 from splitward.protections.base import Crossing, Protection
 from splitward.settings import Strict
 
@@ -26,5 +27,5 @@ class Noise(Protection):
         # tens of times the size of the rest.
         spreads = states.detach().float().std(1).split(list(crossing.lengths))
         signal = torch.cat([spread.median().expand(len(spread)) for spread in spreads])
-        noise = self.secret_for(crossing).normal(*states.shape).to(states.device)
-        return (states + self.options.sigma * signal[:, None] * noise).to(states.dtype)
+        noise = self.secret_for(crossing).gaussian(*states.shape)
+        return add_noise(states, self.options.sigma * signal[:, None], noise).to(states.dtype)

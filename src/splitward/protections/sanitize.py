@@ -1,9 +1,12 @@
 """Replace identifiers before the text is tokenised, and restore them in answers."""
 
+from itertools import count
+
 import torch
 from pydantic import Field
 from torch import Tensor
 
+from splitward.data.records import Record
 from splitward.identifiers.options import DetectorOptions
 from splitward.identifiers.sanitiser import Issued, Sanitiser
 from splitward.methods import Channel
@@ -31,6 +34,10 @@ class Sanitize(Protection):
     class Options(DetectorOptions):
         epsilon: float = Field(default=1.0, ge=0.01, le=100)
         day_first: bool = Field(default=False, description="Read 01/02/2024 as 1 February.")
+        consistent: bool = Field(
+            default=False,
+            description="Move equal ages, dates and amounts alike. Then no epsilon holds.",
+        )
 
     options: Options
 
@@ -41,10 +48,17 @@ class Sanitize(Protection):
             options.detector(),
             epsilon=options.epsilon,
             day_first=options.day_first,
+            consistent=options.consistent,
         )
 
     def rewrite(self, text: str) -> str:
-        return self._sanitiser.rewrite(text)
+        return self._sanitiser.rewrite(text, place=text)
+
+    def rewrite_record(self, record: Record, number: int) -> Record:
+        turns = count()
+        return record.map_text(
+            lambda text: self._sanitiser.rewrite(text, f"{number},{next(turns)},{text}")
+        )
 
     def restore(self, text: str) -> str:
         return self._sanitiser.restore(text)

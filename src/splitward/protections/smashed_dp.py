@@ -5,6 +5,7 @@ from pydantic import Field
 from torch import Tensor
 
 from splitward.methods import Channel
+from splitward.protections.additive import add_noise
 from splitward.protections.base import Crossing, Protection
 from splitward.settings import Strict
 
@@ -29,6 +30,5 @@ class SmashedDp(Protection):
 
     def outgoing(self, states: Tensor, crossing: Crossing) -> Tensor:
         bounded = states.float().renorm(torch.inf, 0, self.options.bound)
-        draws = 2 * self.secret_for(crossing).uniform(*states.shape) - 1
-        laplace = (draws.sign() * (-draws.abs()).log1p()).to(bounded)
-        return (bounded + 2 / self.options.eps * laplace).to(states.dtype)
+        noise = self.secret_for(crossing).laplace(*states.shape)
+        return add_noise(bounded, 2 / self.options.eps, noise).to(states.dtype)

@@ -8,12 +8,15 @@ from torch import Tensor, nn
 
 from splitward.data.example import Example
 from splitward.data.padding import FixedShape
+from splitward.data.records import Record
 from splitward.errors import InputError
-from splitward.methods import Registry, Spec
-from splitward.protections.base import Crossing, Prediction, Protection, Setting
+from splitward.methods import Channel, Registry, Spec
+from splitward.protections.base import Crossing, Guarantee, Prediction, Protection, Setting
 
 REGISTRY = Registry("protection", "splitward.protections", Protection)
 NONE = "none"
+MOST_EPSILON = 40
+"""A larger bound rests on events rarer than the noise's sampler can make, and bounds nothing."""
 
 ProtectionSpecs = Sequence[Spec[Protection]]
 
@@ -46,6 +49,10 @@ def spec_text(specs: ProtectionSpecs) -> str:
     return "+".join(public) or NONE
 
 
+def _overrides(layer: Protection, *hooks: str) -> bool:
+    return any(getattr(type(layer), hook) is not getattr(Protection, hook) for hook in hooks)
+
+
 class Stack(nn.Module):
     """Applies each hook of each protection, first to last on the way out."""
 
@@ -65,7 +72,36 @@ class Stack(nn.Module):
         return iter(self._layers)
 
     def overrides(self, hook: str) -> bool:
-        return any(getattr(type(layer), hook) is not getattr(Protection, hook) for layer in self)
+        return any(_overrides(layer, hook) for layer in self)
+
+    @property
+    def hides_gradient(self) -> bool:
+        """Whether the gradient that is sent is not the one that the tail learns from."""
+        return self.overrides("outgoing_gradient") or self.overrides("label_weights")
+
+    def noises_gradient(self, crossing: Crossing) -> bool:
+        """Whether noise that was drawn for `crossing` can be in its gradient."""
+        hooks = ("incoming", "penalty", "label_weights", "outgoing_gradient")
+        return any(_overrides(layer, *hooks) for layer in self if layer in crossing.noisy)
+
+    def guarantees(self, layer: Protection, sends: int) -> list[Guarantee]:
+        """Those of a layer's bounds that hold for what is sent.
+
+        Weights that learn from the records carry them past any noise that comes before them.
+        """
+        later = self._layers[self._layers.index(layer) + 1 :]
+        if _overrides(layer, "tokens"):
+            later = self._layers
+            if not layer.setting.training.freeze_head or self.overrides("warm_up"):
+                return []
+        hooks = {Channel.BACKWARD: "outgoing_gradient"}
+        learning = [each for each in later if list(each.parameters())]
+        return [
+            bound
+            for bound in layer.guarantees(sends)
+            if bound.epsilon <= MOST_EPSILON
+            and not any(_overrides(each, hooks.get(bound.channel, "outgoing")) for each in learning)
+        ]
 
     def _remembering(self) -> dict[str, Protection]:
         return {
@@ -89,6 +125,11 @@ class Stack(nn.Module):
             text = layer.rewrite(text)
         return text
 
+    def rewrite_record(self, record: Record, number: int) -> Record:
+        for layer in self:
+            record = layer.rewrite_record(record, number)
+        return record
+
     def restore(self, text: str) -> str:
         for layer in reversed(self._layers):
             text = layer.restore(text)
@@ -103,11 +144,13 @@ class Stack(nn.Module):
 
     def outgoing(self, states: Tensor, crossing: Crossing) -> Tensor:
         for layer in self:
+            crossing.subjects[layer] = states.detach()
             states = layer.outgoing(states, crossing)
         return states
 
     def tokens(self, ids: Tensor, crossing: Crossing) -> Tensor:
         for layer in self:
+            crossing.subjects[layer] = ids
             ids = layer.tokens(ids, crossing)
         return ids
 
@@ -117,16 +160,19 @@ class Stack(nn.Module):
         return states
 
     def penalties(self, prediction: Prediction, crossing: Crossing) -> list[Tensor]:
+        crossing.subjects |= dict.fromkeys(self, prediction.received.detach())
         found = (layer.penalty(prediction, crossing) for layer in self)
         return [penalty for penalty in found if penalty is not None]
 
     def label_weights(self, prediction: Prediction, crossing: Crossing) -> Tensor | None:
+        crossing.subjects |= dict.fromkeys(self, prediction.received.detach())
         found = (layer.label_weights(prediction, crossing) for layer in self)
         weights = [each for each in found if each is not None]
         return torch.stack(weights).prod(0) if weights else None
 
     def outgoing_gradient(self, gradient: Tensor, crossing: Crossing) -> Tensor:
         for layer in self:
+            crossing.subjects[layer] = gradient
             gradient = layer.outgoing_gradient(gradient, crossing)
         return gradient
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 
 import torch
+from torch import Tensor
 
 from splitward.data.batches import pack
 from splitward.data.example import Example, Part
@@ -10,8 +11,12 @@ from splitward.data.padding import FILLER
 from splitward.errors import InputError
 from splitward.model.attention import Cache, Continued
 from splitward.protections.base import Crossing
+from splitward.secret import digest
 from splitward.training.passes import request_for
 from splitward.training.session import Session
+
+# Any temperature under this is greedy, as far as float32 can tell.
+_COLDEST = 1e-30
 
 
 @torch.no_grad()
@@ -45,6 +50,9 @@ def generate_tokens(
         rounds = min(shape.tokens + max_new_tokens, room) - 1
     allowed = [min(max_new_tokens, room - len(prompt)) for prompt in prompts]
     head_caches, tail_caches = ([Cache() for _ in prompts] for _ in range(2))
+    # Of the whole prompts, or two that open alike would be seen to when they cross token by token.
+    asked = str([prompt.ids for prompt in prompts])
+    origin = digest(session.step, asked, *ends.protections.parameters())
     for part in range(rounds):
         rows, sequences = tuple(live), tuple(live.values())
         fresh = lengths = tuple(len(live[row]) - head_caches[row].length for row in rows)
@@ -53,21 +61,22 @@ def generate_tokens(
             batch = shape.pack(sequences, device)
             lengths = batch.lengths
         crossing = Crossing("generate", "generation", call, part, batch, lengths, rows, real=real)
+        crossing.origin = origin
         session.on_send(crossing)
         pieces = zip(batch.ids.split(list(batch.lengths)), lengths, strict=True)
         ids = torch.cat([piece[-length:] for piece, length in pieces])
         layout = Continued([head_caches[row] for row in rows], lengths, real)
         states = ends.outgoing(crossing, ids, layout)
+        if outbox := session.outbox if crossing.noisy else None:
+            states = outbox.states(crossing, states)
         received = session.trunk.forward(request_for(crossing), states)()
         last = torch.tensor([0, *lengths[:-1]]).cumsum(0).add(torch.tensor(fresh) - 1).to(device)
         layout = Continued([tail_caches[row] for row in rows], lengths, real)
         logits = ends.logits(crossing, received, layout, last).float()
-        chosen = (
-            (logits / temperature).softmax(1).multinomial(1, generator=sampler)
-            if temperature
-            else logits.argmax(1)
-        )
-        for row, token in zip(rows, chosen.flatten().tolist(), strict=True):
+        chosen = _sampled(logits, temperature, sampler)
+        if outbox:
+            chosen = outbox.choice(crossing, chosen)
+        for row, token in zip(rows, chosen.tolist(), strict=True):
             sequence = live.pop(row)
             if len(sequence) < len(prompts[row]):
                 token = prompts[row].ids[len(sequence)]
@@ -80,7 +89,16 @@ def generate_tokens(
             if allowed[row] or shape:
                 live[row] = _extended(sequence, token)
         if not live:
-            return
+            break
+    if session.outbox:
+        session.outbox.answered(origin)
+
+
+def _sampled(logits: Tensor, temperature: float, sampler: torch.Generator | None) -> Tensor:
+    if temperature < _COLDEST:
+        return logits.argmax(1)
+    weights = ((logits - logits.amax(1, keepdim=True)) / temperature).softmax(1)
+    return weights.multinomial(1, generator=sampler).squeeze(1)
 
 
 def _extended(sequence: Example, token: int) -> Example:

@@ -10,7 +10,7 @@ from itertools import zip_longest
 
 from torch import Tensor
 
-from splitward.data.batches import micro_batches, pack, step_indices
+from splitward.data.batches import micro_batches, pack, step_records
 from splitward.data.example import Example
 from splitward.errors import InputError, SplitwardError
 from splitward.model.checkpoint import Checkpoint
@@ -18,15 +18,17 @@ from splitward.model.compute import Compute
 from splitward.model.lanes import one_lane
 from splitward.protections.base import WARM_UP, Crossing, Setting
 from splitward.protections.stack import ProtectionSpecs, servers_for, spec_text, topology_of
-from splitward.secret import Secret
+from splitward.secret import Secret, digest
 from splitward.settings import Cut, TrainSettings
 from splitward.training import passes
 from splitward.training.classifying import ClassifyingEnds
+from splitward.training.outbox import Outbox
 from splitward.training.topologies import TOPOLOGIES
 from splitward.training.trunk import NoTrunk, Trunk
 from splitward.wire.connection import Connection
 from splitward.wire.messages import Apply, Mode, Open
 from splitward.wire.transcript import Manifest
+from splitward.wire.waiting import announcing
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,8 @@ class Session:
             if layer.trains_head and self.ends.head_is_frozen:
                 raise InputError(f"{layer.name} works by training the head, which is frozen here")
         self.trunk: Trunk = NoTrunk()
+        self.outbox: Outbox | None = None
+        """Whoever retries a step on a server must set this."""
         self.on_warm_up: Callable[[int, int], None] = lambda done, total: None
         self.on_send: Callable[[Crossing], None] = lambda crossing: None
         """Told of each micro-batch before it goes, which is how an audit knows the truth."""
@@ -110,12 +114,11 @@ class Session:
                 f"the protection's warm-up takes {warm} steps, and the run has only {total}; "
                 "raise --steps or shorten the warm-up"
             )
-        for done, of in self.ends.warm_up(examples):
-            self.on_warm_up(done, of)
+        with announcing("warming up the protection"):
+            for done, of in self.ends.warm_up(examples):
+                self.on_warm_up(done, of)
         while self.step < total:
-            numbers = step_indices(
-                len(examples), settings.records_per_step, settings.seed, self.step
-            )
+            numbers = step_records(settings, len(examples), self.step)
             chosen = [examples[number] for number in numbers]
             chosen, places = protections.with_decoys(chosen, "train", numbers, len(examples))
             lr = learning_rate(settings, self.step, total)
@@ -132,14 +135,16 @@ class Session:
             crossings, trunk_lr = self._crossings("train", "train", examples, decoys), lr
         labels = _labels(examples)
         with self._share_of_cores():
-            loss, trunk_norm = passes.accumulate_gradients(ends, self.trunk, crossings, labels)
+            loss, trunk_norm = passes.accumulate_gradients(
+                ends, self.trunk, crossings, labels, self.outbox
+            )
         own_norm = ends.squared_norm()
         if not math.isfinite(loss + trunk_norm + own_norm):
             raise SplitwardError(
                 f"step {self.step + 1} gave a loss or gradient that is not finite, and was not "
                 "applied; lower --lr"
             )
-        if not ends.protections.overrides("outgoing_gradient"):
+        if not ends.protections.hides_gradient:
             # Otherwise each party clips its own: a joint scale would give away the true gradient's.
             trunk_norm = own_norm = trunk_norm + own_norm
         self.trunk.apply(Apply(step=self.step, lr=trunk_lr, scale=self._scale(trunk_norm)))
@@ -159,7 +164,9 @@ class Session:
         decoys = [place is None for place in places]
         crossings = self._crossings("evaluate", "evaluation", sequences, decoys)
         with self._share_of_cores():
-            return passes.summed_loss(self.ends, self.trunk, crossings) / _labels(examples)
+            return passes.summed_loss(self.ends, self.trunk, crossings, self.outbox) / _labels(
+                examples
+            )
 
     def state(self) -> dict[str, Tensor]:
         """Both parties' weights and optimisers."""
@@ -196,9 +203,10 @@ class Session:
             )
         shape = self.ends.protections.shape
         grouped = shape.micro_batches if shape else micro_batches
+        origin = digest(*self.ends.protections.parameters())
         for part, group in enumerate(grouped(examples, self.settings.micro_batch_tokens)):
             batch = pack(group, self.compute.device)
-            crossing = Crossing(mode, phase, self.step, part, batch, batch.lengths)
+            crossing = Crossing(mode, phase, self.step, part, batch, batch.lengths, origin=origin)
             crossing.decoys = tuple(id(each) in marked for each in group)
             self.on_send(crossing)
             if shape:
