@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import parquet
 
-from splitward.data import json_stream
+from splitward.data import formats, json_stream
 from splitward.data.limits import LimitError, load_toml
 from splitward.data.reading import read_records
 from splitward.data.records import Columns, Record
@@ -163,6 +163,14 @@ def test_parquet_round_trips_and_damage_is_never_misread(read, pairs, place, cha
     content, records = as_parquet(pairs), [Record.pair(*pair) for pair in pairs]
     assert read("a.parquet", content) == records
     assert read("a.parquet", damage(content, [(place, len(changed), changed)])) in (None, records)
+
+
+def test_no_zeroed_byte_of_a_parquet_file_loses_a_row_or_aborts(read, monkeypatch):
+    monkeypatch.setattr(formats, "_BATCH_BYTES", 1000, raising=False)  # as for a large file
+    pairs = [("a", "b"), ("c", "d"), ("e", "f")]
+    content, records = as_parquet(pairs), [Record.pair(*pair) for pair in pairs]
+    for place in range(len(content)):
+        assert read("a.parquet", damage(content, [(place, 1, b"\0")])) in (None, records)
 
 
 @given(st.lists(objects(trees(plain | st.floats())), max_size=3), windows)

@@ -73,37 +73,44 @@ def parquet_rows(source: IO[bytes], columns: Columns) -> Rows:
     try:
         with parquet.ParquetFile(source.name, **options) as file:
             used = find_shape(tuple(file.schema_arrow.names), columns).names
+            found = 0
             for group in range(file.num_row_groups):
-                stored = file.metadata.row_group(group)
-                found = 0
-                for batch in file.iter_batches(_batch_size(stored, used), [group], used):
+                for batch in file.iter_batches(_batch_size(file, group, used), [group], used):
                     found += len(batch)
                     if batch.nbytes > LONGEST_RECORD:
                         yield from _one_by_one(batch)
                     else:
                         yield from ((None, row) for row in batch.to_pylist())
-                if found != stored.num_rows:
-                    raise pyarrow.ArrowInvalid
+            if found != file.metadata.num_rows:
+                raise pyarrow.ArrowInvalid
     except LimitError:
         raise
     except (pyarrow.ArrowException, OSError, ValueError, ArithmeticError):
         raise FileError("it is not a Parquet file, or is damaged or nested too deeply") from None
 
 
-def _batch_size(group: Any, used: list[str]) -> int:
+def _batch_size(file: Any, number: int, used: list[str]) -> int:
     """How many rows of a Parquet row group to unpack at once, by the sizes that it declares."""
-    size = shared = 1.0
-    for chunk in map(group.column, range(group.num_columns)):
-        if any(f"{chunk.path_in_schema}.".startswith(f"{name}.") for name in used):
-            size += max(chunk.total_uncompressed_size, chunk.num_values)
+    group = file.metadata.row_group(number)
+    rows = max(group.num_rows, 1)
+    if group.total_byte_size > 2 * LONGEST_RECORD * rows:
+        raise LimitError(TOO_LONG)
+    if group.total_byte_size * _BATCH_ROWS <= _BATCH_BYTES:
+        return _BATCH_ROWS
+    # PyArrow aborts the process when asked to describe a damaged chunk, but raises on reading it.
+    if next(file.iter_batches(1, [number], used), None) is None:
+        return _BATCH_ROWS
+    largest = 1.0
+    for index, column in enumerate(file.schema):
+        if any(f"{column.path}.".startswith(f"{name}.") for name in used):
+            chunk = group.column(index)
+            share = 1 / rows
+            # A dictionary stores a value once, so each row could be as large as all of it.
             if chunk.has_dictionary_page:
                 packed = chunk.data_page_offset - chunk.dictionary_page_offset
-                shared += abs(packed * chunk.total_uncompressed_size / chunk.total_compressed_size)
-    mean = size / max(group.num_rows, 1)
-    if mean > 2 * LONGEST_RECORD:
-        raise LimitError(TOO_LONG)
-    # A dictionary stores a value once, so each row could be as large as the whole dictionary.
-    return int(max(1, min(_BATCH_ROWS, _BATCH_BYTES / max(mean, shared))))
+                share = max(share, packed / chunk.total_compressed_size)
+            largest += share * max(chunk.total_uncompressed_size, chunk.num_values)
+    return int(max(1, min(_BATCH_ROWS, _BATCH_BYTES / largest)))
 
 
 def _one_by_one(batch: Any) -> Rows:
