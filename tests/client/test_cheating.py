@@ -2,17 +2,19 @@
 
 import shutil
 from collections import Counter
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import pytest
 import torch
-from tiny import save_model
+from tiny import random_examples, save_model
 
 import splitward
 from benchmarks.cheating import NOISES, Rig, Server, failures, remote
 from splitward import InputError, SplitwardError
+from splitward.data.batches import pack
 from splitward.errors import LinkError
 from splitward.model.slices import Slice
+from splitward.protections.base import Crossing
 from splitward.training.ends import Ends
 
 BOTH = "dp-forward+dp-sgd"
@@ -208,6 +210,20 @@ def test_admis_warm_up_stays_at_home_and_ends_in_the_same_weights(rig, tmp_path)
         stored = splitward.client.run_folder.RunFolder(rig.out).run()
         splitward.train(rig.data, tmp_path / "home", settings=stored.settings, protect=spec)
     assert weights == (tmp_path / "home/adapter/adapter_model.safetensors").read_bytes()
+
+
+def test_a_message_is_resent_to_the_bit_even_its_negative_zeros(tmp_path):
+    from splitward.training.outbox import Outbox
+
+    batch = pack(random_examples(1), torch.device("cpu"))
+    crossing = Crossing("train", "train", 0, 0, batch, batch.lengths)
+    first, later = torch.tensor([[-0.0, 0.0, 1.0]]), torch.rand(1, 3, requires_grad=True)
+    for states in (first, later):
+        with closing(Outbox(tmp_path, "job")) as outbox:
+            sent = outbox.states(crossing, states)
+    assert sent.detach().numpy().tobytes() == first.numpy().tobytes()
+    sent.sum().backward()
+    assert later.grad.eq(1).all()
 
 
 def test_the_account_is_private_small_at_the_end_and_its_damage_is_named(rig):

@@ -31,10 +31,10 @@ _ALTERED_BY: dict[str, Collection[Channel]] = {
 """The channels that overriding a hook alters. A hook that is not here alters them all."""
 _NOTHING_TO_UNDO = {
     # What it replaces is under a secret key, and the rest crosses as it is.
-    "sanitize": "rewrite",
+    "sanitize": ("rewrite", "rewrite_record"),
     # These only put a gradient back to its size.
-    "dp-sgd": "incoming_gradient",
-    "gradient-mirage": "incoming_gradient",
+    "dp-sgd": ("incoming_gradient",),
+    "gradient-mirage": ("incoming_gradient",),
 }
 
 
@@ -61,7 +61,7 @@ def alters(protection: Spec[Protection], channel: Channel, *, but: Collection[st
     hooks = {hook for hook in every if overrides(protection, hook)} - {"__init__"}
     if not is_split([protection]) or (channel in method.covers and not hooks):
         return True
-    hooks -= {*but, _NOTHING_TO_UNDO.get(method.name, "")}
+    hooks -= {*but, *_NOTHING_TO_UNDO.get(method.name, ())}
     return any(channel in _ALTERED_BY.get(hook, tuple(Channel)) for hook in hooks)
 
 

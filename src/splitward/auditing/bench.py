@@ -17,7 +17,7 @@ from splitward.auditing.identifiers import Finder
 from splitward.auditing.intervals import sample_needed
 from splitward.auditing.lexicon import TELLS_LANGUAGE, fold, languages_of
 from splitward.auditing.options import DEFAULT_SAMPLE, DEFAULT_STEPS, MOST_SAMPLE, AuditOptions
-from splitward.data.batches import step_indices
+from splitward.data.batches import step_records
 from splitward.data.labelled import labels_of
 from splitward.data.reading import read_records
 from splitward.data.records import Columns, Record
@@ -145,9 +145,7 @@ class Bench(ExitStack):
         sent = Counter(
             index
             for step in range(self.steps)
-            for index in step_indices(
-                len(drawn.train), settings.records_per_step, settings.seed, step
-            )
+            for index in step_records(settings, len(drawn.train), step)
         )
         return DataSummary(
             name=self.source.path.name,

@@ -61,8 +61,7 @@ def plan(
     With `protect`, only those SPECs are tried.
     """
     started, allowed = time.monotonic(), 60 * options.minutes
-    source = Source(None if data is None else Path(data), columns, Path(aux) if aux else None)
-    out = Path(out)
+    source, out = Source.of(data, columns, aux), Path(out)
     target = out / "plan.json"
     settings = settings.model_copy(update={"freeze_head": True})
     ladders = [[parse_protections(text)] for text in protect] or registered_ladders(options.guard)

@@ -85,7 +85,7 @@ def _protected(session: Session, drawn: Sequence[Drawn]) -> list[tuple[Example, 
     protections = session.ends.protections
     if not protections.overrides("rewrite"):
         return [(item.example, item.example) for item in drawn]
-    rewritten = [item.record.map_text(protections.rewrite) for item in drawn]
+    rewritten = [protections.rewrite_record(item.record, n) for n, item in enumerate(drawn)]
     encoded = encode_for(session.checkpoint, session.settings.max_tokens, rewritten)
     return list(zip(encoded.examples, (drawn[i].example for i in encoded.sources), strict=True))
 

@@ -19,6 +19,7 @@ from splitward.data.records import Columns
 from splitward.methods import Spec
 from splitward.model.checkpoint import open_checkpoint
 from splitward.plan import Plan, spec_in_full
+from splitward.plurals import counted
 from splitward.protections.base import Crossing
 from splitward.protections.sanitize import Sanitize
 from splitward.protections.stack import NONE, topology_of
@@ -83,8 +84,8 @@ def train(
             log.info("this run has already finished")
             return validated(Trained, result, f"the result in {out} is not of format 1")
         log.info(
-            "%d records to train on and %d held out; %d were shortened and %d dropped",
-            *(len(corpus.train), len(corpus.held_out)),
+            "%s to train on and %d held out; %d shortened and %d dropped",
+            *(counted(len(corpus.train), "record"), len(corpus.held_out)),
             *(corpus.encoded.truncated, corpus.encoded.dropped),
         )
         gate = gate if remote.server else None

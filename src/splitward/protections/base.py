@@ -95,7 +95,8 @@ class Protection(Method, nn.Module):
         return text
 
     def rewrite_record(self, record: Record, number: int) -> Record:
-        """`rewrite` each turn. `number` tells this record from the run's others."""
+        """`rewrite` each turn. Override both if the result should depend on `number`, which tells
+        this record from the run's others."""
         return record.map_text(self.rewrite)
 
     def restore(self, text: str) -> str:

@@ -44,7 +44,8 @@ class Outbox:
     def states(self, crossing: Crossing, states: Tensor) -> Tensor:
         """The states to send. Their gradient goes to those that were given."""
         first = self._first(crossing, "states", states)
-        return states if first is None else first + (states - states.detach())
+        # Less zero, since adding it would change the bits of a negative zero.
+        return states if first is None else first - (states.detach() - states)
 
     def gradient(self, crossing: Crossing, gradient: Tensor, reply: Tensor) -> Tensor:
         """The gradient to send in return for the server's `reply`."""

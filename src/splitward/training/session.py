@@ -16,6 +16,7 @@ from splitward.errors import InputError, SplitwardError
 from splitward.model.checkpoint import Checkpoint
 from splitward.model.compute import Compute
 from splitward.model.lanes import one_lane
+from splitward.plurals import counted
 from splitward.protections.base import WARM_UP, Crossing, Setting
 from splitward.protections.stack import ProtectionSpecs, servers_for, spec_text, topology_of
 from splitward.secret import Secret, digest
@@ -111,8 +112,8 @@ class Session:
         total = settings.total_steps(len(examples))
         if total <= (warm := protections.forward_only_steps()):
             raise InputError(
-                f"the protection's warm-up takes {warm} steps, and the run has only {total}; "
-                "raise --steps or shorten the warm-up"
+                f"the protection's warm-up takes {counted(warm, 'step')}, and the run has only "
+                f"{total}; raise --steps or shorten the warm-up"
             )
         with announcing("warming up the protection"):
             for done, of in self.ends.warm_up(examples):
