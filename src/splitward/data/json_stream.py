@@ -11,7 +11,7 @@ _WINDOW = 1 << 18
 _LONGEST_TOKEN = 16
 """A fault or an end this near the window's edge may be a number or a word that the edge cut."""
 # Files joined end to end keep their byte-order marks.
-_space = re.compile(r"[ \t\r\n\ufeff]*").match
+_next_mark = re.compile(r"[^ \t\r\n\ufeff]").search
 _comma = re.compile(r"[ \t\r\n]*,[ \t\r\n]*").match
 
 
@@ -29,9 +29,12 @@ class JsonStream:
     def peek(self) -> str:
         """The next character that is not a space, or none at the end of the file."""
         while True:
-            self._at = _space(self._text, self._at).end()
-            if self._at < len(self._text) or not self._read_more():
-                return self._text[self._at : self._at + 1]
+            if mark := _next_mark(self._text, self._at):
+                self._at = mark.start()
+                return mark[0]
+            self._at = len(self._text)
+            if not self._read_more():
+                return ""
 
     def value(self) -> Any:
         """The next value, whole."""
