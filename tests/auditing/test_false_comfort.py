@@ -230,7 +230,7 @@ def test_a_recorded_masked_run_can_be_audited(run, write, rows, tmp_path, folder
     recorded = tmp_path / "out" / made.transcript / folder
     options = AuditOptions(sample=8, new_tokens=2)
     report = audit_transcript(
-        str(data), str(recorded), str(tmp_path / "again"), options=options, attacks=["probe"]
+        data, recorded, tmp_path / "again", options=options, attacks=["probe"]
     )
     trial = report.trials[0]
     assert trial.verdict == "inconclusive" and trial.attacks[0].token_accuracy < 0.2
@@ -244,7 +244,7 @@ def test_a_damaged_transcript_is_refused_and_not_scored(run, write, rows, tmp_pa
     frames[len(frames) // 2 : len(frames) // 2 + 64] = b"\xff" * 64
     (recorded / "frames-0000.bin").write_bytes(frames)
     with pytest.raises(InputError, match=r"frames-0000\.bin is damaged"):
-        audit_transcript(data, recorded, tmp_path / "again", attacks=["nearest"])
+        audit_transcript(str(data), str(recorded), str(tmp_path / "again"), attacks=["nearest"])
     with pytest.raises(InputError, match=r"frames-0000\.bin is damaged"):
         attack_transcript(recorded, "nearest", sample=1)
 

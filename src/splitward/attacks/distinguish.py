@@ -51,7 +51,7 @@ class Distinguish(Attack):
     assumes = (
         "the candidate records",
         "which crossings are of one record",
-        "for the clues that learn, the records behind a third of the other sequences",
+        "the records behind a third of the other sequences (for the clues that learn)",
     )
     reads_text = False
 

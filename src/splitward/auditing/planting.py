@@ -31,14 +31,13 @@ _MAILBOX = regex.compile(r"[A-Za-z](?=[^@]*@)|(?<=^@.*)[A-Za-z]")
 
 
 def missed_by(rewrite: Rewrite, texts: Sequence[str], finder: Finder) -> Missed:
-    """The records' own identifiers that are still there after rewriting."""
-    found: set[str] = set()
-    unchanged: set[str] = set()
+    """The records' own identifiers that survive rewriting, counted in each text that has them."""
+    missed = Missed(identifiers=0, unchanged=0)
     for text in texts:
         here = {each.text for each in finder.find(text) if each.kind != "rare"}
-        found |= here
-        unchanged |= Sought(here).within(rewrite(text))
-    return Missed(identifiers=len(found), unchanged=len(unchanged))
+        missed.identifiers += len(here)
+        missed.unchanged += len(Sought(here).within(rewrite(text)))
+    return missed
 
 
 def planted_in(

@@ -143,7 +143,7 @@ class Search:
         if finished.trial.error or any(attack.status == "failed" for attack in attacks):
             return False
         games = claims.told_apart(finished.trial, options.budget)
-        if any(game.channel in covers for game in games):
+        if options.guard == "text" and any(game.channel in covers for game in games):
             return False
         return not any(
             figure.low > options.budget

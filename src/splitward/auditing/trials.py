@@ -100,7 +100,7 @@ def _run(bench: Bench, design: Design, transcript: Path, stage: Stage) -> Finish
     trial.file_share = (len(bench.draw.train) + len(bench.draw.held_out)) / bench.draw.records
     if not (bench.checkpoint.is_encoder or _answers_crossed(run)):
         trial.unsampled = list(dict.fromkeys([*trial.unsampled, GENERATION]))
-    if design.distinguish and bench.options.guard == "text":
+    if design.distinguish:
         stage("attacking with distinguish", 0, 1)
         trial.distinguish = _distinguished(bench, trial, traced)
     if rewrites:

@@ -99,7 +99,10 @@ def _leaks(trial: Trial, judged: list[Finding], budget: float, guards: Guards) -
     clearest = {
         (found.attack.channel, found.part) if found.part else found.kind: found for found in over
     }
-    reasons = [Reason(why=describe(found)) for found in reversed(clearest.values())]
+    if "name" in clearest:
+        clearest.pop("rare", None)
+    ranked = sorted(clearest.values(), key=lambda found: -found.figure.low)
+    reasons = [Reason(why=describe(found)) for found in ranked]
     games = claims.told_apart(trial, budget) if guards == "text" else []
     games.sort(key=lambda game: game.advantage.low)
     for game in {game.channel: game for game in games}.values():
