@@ -108,7 +108,7 @@ def is_possible(state: Mapping[str, Tensor]) -> bool:
     if not (mean.abs() <= 8 * square.sqrt() + 1e-15).all() or _blank((mean == 0) & (square > 0)):
         return False
     # LoRA's A starts at random. Any other weight is still zero only if it never had a gradient.
-    if any(_blank(each == 0) for name, each in weights.items() if ".lora_A." in name):
+    if any((each == 0).sum() >= 8 for name, each in weights.items() if ".lora_A." in name):
         return False
     all_move = sum(map(Tensor.numel, weights.values())) == mean.numel()
     zeros = sum(_blank(each == 0) for each in weights.values())

@@ -74,11 +74,6 @@ class SwarmFolder:
                 f"{self._swarm} describes a swarm with another {', '.join(changed)}. Repeat its "
                 "command to resume it, or choose another --out"
             )
-        results = [_REPORT, *map(Path.as_posix, exported_files(settings.tuning))]
-        if stored.format == 1 and not self._ledger.path.exists() and (self.path / _REPORT).exists():
-            # Format 1 kept no list of its files.
-            self._ledger.reserve(name for name in results if (self.path / name).exists())
-        self._ledger.require_ours(results)
         return Secret(bytes.fromhex(stored.key))
 
     def save(self, gauntlet: Gauntlet, done: Round) -> None:
@@ -112,12 +107,21 @@ class SwarmFolder:
                 f"{self._weights} and {self._rounds} are not of the same round, so one of them is "
                 "damaged or missing. Restore it from a backup"
             )
+        self._claim_results(gauntlet.settings)
         write_private(self._rounds, b"".join(lines))
         if rounds:
             gauntlet.standings = {
                 peer: each.model_copy() for peer, each in rounds[-1].peers.items()
             }
         return rounds
+
+    def _claim_results(self, settings: SwarmSettings) -> None:
+        results = [_REPORT, *map(Path.as_posix, exported_files(settings.tuning))]
+        # Format 1 kept no list of its files.
+        unlisted = self._stored().format == 1 and not self._ledger.path.exists()
+        if unlisted and (self.path / _REPORT).exists():
+            self._ledger.reserve(name for name in results if (self.path / name).exists())
+        self._ledger.require_ours(results)
 
     def _load_weights(self, gauntlet: Gauntlet) -> str | None:
         """Gives what they vouch of the rounds."""
