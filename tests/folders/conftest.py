@@ -1,6 +1,5 @@
 import shutil
 from contextlib import chdir, suppress
-from pathlib import Path
 
 import pytest
 from folders.making import swarm
@@ -43,7 +42,7 @@ def reset(_made):
             shutil.rmtree(folder / name)
             shutil.copytree(pristine / name, folder / name)
 
-    for path in list(Path().iterdir()):
+    for path in list(folder.iterdir()):
         shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
     shutil.copytree(pristine, folder, dirs_exist_ok=True)
     return reset

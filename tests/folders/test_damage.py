@@ -104,7 +104,7 @@ def test_a_cut_file_is_named_and_moving_it_away_loses_no_training(name, age, cap
     assert answer(folder) == expected[1]
     assert f"{name} is damaged" in caplog.text
     path.unlink()
-    if not age and name != "adapter/adapter_config.json":
+    if not age and name in (WEIGHTS, "result.json"):
         # Format 1 lists no files, and another version of PEFT writes another configuration.
         Path(folder, "adapter/adapter_config.json").unlink()
     assert (train(folder, stop=4), answer(folder), contents(folder)[WEIGHTS]) == expected

@@ -89,3 +89,11 @@ def test_pickled_weights_are_refused(tmp_path):
 def test_a_bad_cut_is_refused(text):
     with pytest.raises(InputError, match="cut"):
         Cut.parse(text).ranges(BLOCKS)
+
+
+@pytest.mark.parametrize("change", [{"hidden_act": "x"}, {"intermediate_size": -1}], ids=str)
+def test_a_configuration_that_builds_no_model_is_refused(change, tmp_path):
+    path = save_model(tmp_path) / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(InputError, match=r"config\.json"):
+        Slice(open_checkpoint(str(tmp_path)), range(1), Compute.choose("cpu", "float32"))

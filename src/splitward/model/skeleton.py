@@ -19,6 +19,7 @@ from splitward.errors import InputError
 from splitward.model.attention import IMPLEMENTATION
 from splitward.model.checkpoint import Checkpoint
 from splitward.model.compute import Compute
+from splitward.model.model_files import first_line
 
 
 class Skeleton:
@@ -35,10 +36,15 @@ class Skeleton:
         build: Any = AutoModelForCausalLM.from_config
         if checkpoint.is_encoder:
             build = partial(AutoModel.from_config, add_pooling_layer=False)
-        with torch.device("meta"):
-            self.model: PreTrainedModel = build(
-                config, attn_implementation=IMPLEMENTATION, trust_remote_code=False
-            )
+        try:
+            with torch.device("meta"):
+                self.model: PreTrainedModel = build(
+                    config, attn_implementation=IMPLEMENTATION, trust_remote_code=False
+                )
+        except Exception as error:  # A bad value can raise anything, anywhere in the stock model.
+            raise self.refusal(
+                f"its config.json describes no model ({first_line(error)})"
+            ) from None
         # Dropout stays off, so that a replayed step gives the same result.
         self.model.eval()
         lists = [
