@@ -48,9 +48,10 @@ class Ledger:
 
     def require_ours(self, names: Iterable[str]) -> None:
         if others := self.changed(names):
+            doubt = "has changed since" if self.path.exists() else f"{self.path.name} is gone"
             raise InputError(
-                f"{others[0]} was not written by {self._writer}, or has changed since, and would "
-                "be lost. Move it away and try again, or choose another folder"
+                f"{others[0]} was not written by {self._writer} (or {doubt}), and would be lost. "
+                "Move it away and try again, or choose another folder"
             )
 
     def reserve(self, names: Iterable[str]) -> None:

@@ -124,5 +124,7 @@ def test_attention_neither_makes_nor_keeps_a_square(family, tmp_path):
     trunk = Slice(checkpoint, range(1, 3), Compute.choose("cpu", "float32"))
     states = torch.randn(tokens, 16, requires_grad=True)
     with Sizes() as sizes:
-        trunk(states, Packed([tokens])).sum().backward()
-    assert max(sizes.largest, sizes.kept) < tokens**2
+        output = trunk(states, Packed([tokens]))
+        kept = sizes.kept
+        output.sum().backward()
+    assert max(sizes.largest, kept) < tokens**2
