@@ -174,6 +174,8 @@ def test_bad_flags_are_refused_without_pytorch(tmp_path):
         (["train", SAMPLE, *out, "--model", gone], "no model folder"),
         (["generate", gone, "Hello"], "gone: no such file or folder"),
         (["identifiers", f"{gone}.csv"], "gone.csv: no such file"),
+        (["generate", str(tmp_path), "\udcff"], "not UTF-8"),
+        (["trickle", "--megabits", "1e-320"], "megabits"),
         (["preview", "--model", gone], "no model folder"),
         (["membership", gone, SAMPLE, SAMPLE], "gone: no such file or folder"),
         (["swarm", "local", "--out", SAMPLE], "is a file"),

@@ -24,6 +24,6 @@ class OverlaySettings(Strict):
         default=0.1, ge=0, lt=1, description="A message's latency varies by up to this share."
     )
     size: int = Field(default=512, ge=1, le=2**40, description="Bytes to fetch.")
-    megabits: float = Field(default=100, gt=0, description="Bandwidth of a link, per second.")
+    megabits: float = Field(default=100, ge=1e-6, description="Bandwidth of a link, per second.")
     runs: int = Field(default=200, ge=1, le=100_000, description="Trials for each row.")
     seed: int = Field(default=0, ge=0, description="Fixes the network and every trial.")

@@ -8,6 +8,8 @@ from splitward.cli.early import check_flags
 from splitward.cli.options import ConfigFile, flags_from
 from splitward.client.consent import require_consent
 from splitward.client.options import Remote
+from splitward.data.limits import LONGEST_RECORD, TOO_LONG
+from splitward.errors import InputError
 from splitward.settings import DtypeChoice
 
 
@@ -37,11 +39,13 @@ def command(
         device=device,
     )
 
+    text = _checked_prompt(prompt)
+
     from splitward.client.generating import generate
 
     for piece in generate(
         run,
-        sys.stdin.read() if prompt == "-" else prompt,
+        text,
         remote=remote,
         max_new_tokens=max_new_tokens,
         temperature=temperature,
@@ -52,3 +56,14 @@ def command(
     ):
         print(piece, end="", flush=True)
     print()
+
+
+def _checked_prompt(prompt: str) -> str:
+    try:
+        text = sys.stdin.read(LONGEST_RECORD + 1) if prompt == "-" else prompt
+        text.encode()  # Bytes that are no text arrive as lone surrogates.
+    except UnicodeError:
+        raise InputError("the prompt is not UTF-8 text") from None
+    if len(text) > LONGEST_RECORD:
+        raise InputError(f"the prompt: {TOO_LONG}")
+    return text
