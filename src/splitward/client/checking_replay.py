@@ -105,7 +105,8 @@ class Replayer:
         self, state: Mapping[str, Tensor], passes: Sequence[Pass], scale: float, wire: torch.dtype
     ) -> Work:
         """Inputs are rounded as the wire rounded them, and results are not."""
-        with _ProductsInFloat32() if is_emulated(self._trunk.compute) else nullcontext():
+        emulated = is_emulated(self._trunk.compute)
+        with _ProductsInFloat32() if emulated else nullcontext():  # type: ignore[no-untyped-call]
             return self._run(state, passes, scale, wire)
 
     @torch.enable_grad()

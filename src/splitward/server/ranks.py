@@ -115,7 +115,7 @@ class FirstRank(Service):
     def _stages(self) -> list[Stage]:
         local = _Share(self.checkpoint, self.compute, self.limits)
         others = (partial(_ask, rank, self.limits.rank_seconds) for rank in range(1, count()))
-        return [Stage(answer) for answer in (local.answer, *others)]
+        return [Stage(local.answer), *map(Stage, others)]
 
     def prepare(self, cut: Cut) -> None:
         opening = Open(revision=self.checkpoint.revision, job="warm-up", cut=cut, tuning=Tuning())

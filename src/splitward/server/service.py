@@ -191,10 +191,10 @@ class Conversation:
     def note(self, verb: str, job: str) -> None:
         self._log(logging.INFO, f"{verb} job {job:.12}")
 
-    def _log(self, level: int, text: str) -> None:
+    def _log(self, level: int, text: str, error: Exception | None = None) -> None:
         # In one process, the user would read each error twice.
         level = logging.DEBUG if self.client == _LOCAL else level
-        log.log(level, "client %.12s %s", self.client, printable(text))
+        log.log(level, "client %.12s %s", self.client, printable(text), exc_info=error)
 
     def answer(self, request: bytes) -> Future[bytes]:
         reply: Future[bytes] = Future()
@@ -207,8 +207,9 @@ class Conversation:
                 frame = Failure.reporting(error).frame()
             except Exception as error:
                 # One client's request must never end the service for the others.
-                log.exception("client %.12s: request failed", self.client)
-                frame = Failure(kind="failed", reason=type(error).__name__).frame()
+                self._log(logging.ERROR, "made a request that failed", error)
+                reason = f"the trunk's work ended in {type(error).__name__}"
+                frame = Failure(kind="failed", reason=reason).frame()
             if isinstance(frame, Future):
                 frame.add_done_callback(lambda done: finish(done.result))
             else:

@@ -75,7 +75,8 @@ def _until_signalled(work: Callable[[threading.Event], None]) -> None:
 
     def run() -> None:
         try:
-            outcome.set_result(work(stop))
+            work(stop)
+            outcome.set_result(None)
         except BaseException as error:
             outcome.set_exception(error)
 
