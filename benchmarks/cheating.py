@@ -1,6 +1,6 @@
 """Train and answer through a server that cheats, and judge it by the bytes that it received.
 
-Usage: python -m benchmarks.cheating [RUNS]
+Usage: python -m benchmarks.cheating [RUNS [SPEC ...]]
 
 At seeded points the server alters a reply, answers busy, drops the link or loses the job, and the
 user runs the command again whenever it stops. An honest server gets one noisy message in each
@@ -16,7 +16,7 @@ import tempfile
 from collections import Counter, defaultdict
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import dataclass
 from functools import cache, partial
 from io import StringIO
@@ -33,11 +33,13 @@ from splitward.methods import Channel
 from splitward.model.adapters import trainable_shapes
 from splitward.model.checkpoint import open_checkpoint
 from splitward.model.compute import Compute
+from splitward.plan import spec_in_full
 from splitward.protections.base import Protection
 from splitward.protections.stack import REGISTRY
 from splitward.secret import Secret
 from splitward.server.limits import UNLIMITED
 from splitward.server.service import LocalLink, Service
+from splitward.training.session import Session
 from splitward.wire.connection import Connection
 from splitward.wire.frames import Frame
 from splitward.wire.messages import Failure, Load
@@ -88,7 +90,17 @@ class _Service(Service):
         return job
 
 
-_service, _shapes = cache(_Service), cache(trainable_shapes)
+_service, _shapes, _untrained = cache(_Service), cache(trainable_shapes), {}
+
+
+def _session(checkpoint, settings, cut, specs, secret):
+    """A new session over slices that are wound back, for the same reason."""
+    if (kind := (checkpoint, settings, cut, spec_in_full(specs), secret)) not in _untrained:
+        session = Session(checkpoint, settings, cut, specs, secret)
+        _untrained[kind] = session, deepcopy(session.ends.state())
+    session, start = _untrained[kind]
+    session.ends.load(start)
+    return copy(session)
 
 
 class Server:
@@ -129,6 +141,7 @@ class Server:
             for module in ("training", "generating", "module"):
                 stack.enter_context(patch(f"splitward.client.{module}.connections", connections))
                 stack.enter_context(patch(f"splitward.client.{module}.open_checkpoint", opened))
+                stack.enter_context(patch(f"splitward.client.{module}.Session", _session))
             stack.enter_context(patch("splitward.training.trunk.trainable_shapes", _shapes))
             stack.enter_context(patch("time.sleep"))
             stack.enter_context(patch.dict(REGISTRY.methods, jitter=Jitter))
@@ -277,7 +290,7 @@ def failures(spec, outcome, honest):
     return [what for what, happened in found.items() if happened]
 
 
-def main(runs):
+def main(runs=200, *specs):
     save_model = runpy.run_path(str(Path(__file__).parents[1] / "tests/tiny.py"))["save_model"]
     print("| Noise | Runs | Faults | Learned more, or wrong | Stopped for cheating | Unaltered |")
     print("|---|---|---|---|---|---|")
@@ -285,9 +298,9 @@ def main(runs):
     wrong = Counter()
     with tempfile.TemporaryDirectory() as name:
         rig = Rig(save_model(Path(name) / "model", "gpt2", n_layer=3), Path(name))
-        for spec in NOISES:
+        for spec in specs or NOISES:
             honest, tally = rig.run(spec), Counter()
-            for seed in range(runs):
+            for seed in range(int(runs)):
                 outcome = rig.run(spec, seed)
                 wrong.update(found := failures(spec, outcome, honest))
                 tally["faults"] += outcome.server.faults.total()
@@ -301,4 +314,4 @@ def main(runs):
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1]) if sys.argv[1:] else 200))
+    sys.exit(main(*sys.argv[1:]))

@@ -25,8 +25,8 @@ Guards = Literal["text", "identifiers"]
 # Every other setting is pinned. The model is held by its weights, and the length by `repeats`.
 _FREE = {"model", "steps", "epochs", "seed", "device"}
 _OPENING_TOKENS = 8
-# An audit sets records aside, so it never trains on all that share an opening.
-_SHARING_MARGIN = 2
+# As in a verdict, for which a quarter of the records that share text must cross.
+_SHARING_MARGIN = 4
 
 
 class Fingerprint:
@@ -174,7 +174,7 @@ class Plan(Strict):
         if self.sharing and (sharing := most_sharing(examples)) > _SHARING_MARGIN * self.sharing:
             gap = (
                 f"{sharing} records open with the same words, which a server can average, and the "
-                f"audit trained on only {self.sharing} such (give `plan` more --steps)"
+                f"audit sent only {self.sharing} such (give `plan` more --steps)"
             )
             _refuse([gap])
 

@@ -68,21 +68,19 @@ class Secret:
 
     def gaussian(self, *shape: int) -> Tensor:
         """float64 noise for `add_noise`. It is dense out to 12 deviations, as `normal` is not."""
-        tail, sign = self._tail(*shape)
-        return torch.special.ndtri(tail, out=tail).copysign_(sign)  # type: ignore[no-any-return]
+        count = math.prod(shape)
+        # Box and Muller's transform, which is quicker than the inverse distribution.
+        radius = self.laplace(-(-count // 2)).abs_().mul_(2).sqrt_()
+        angle = self.derive("angle").uniform(len(radius)).mul_(math.tau)
+        return torch.stack([angle.cos(), angle.sin()]).mul_(radius).flatten()[:count].view(shape)
 
     def laplace(self, *shape: int) -> Tensor:
-        """float64 noise of scale 1 for `add_noise`."""
-        tail, sign = self._tail(*shape)
-        return tail.mul_(2).log_().copysign_(sign)
-
-    def _tail(self, *shape: int) -> tuple[Tensor, Tensor]:
-        """A probability up to a half, uniform to 127 bits so that small ones keep their precision,
-        and an independent number whose sign is a fair coin."""
+        """float64 noise of scale 1 for `add_noise`. Its tails keep their precision, since they
+        come from a probability that is uniform to 126 bits."""
         high, low = self.bits(2, *shape, dtype=torch.int64)
-        sign = high.double()
         fraction = (low & (2**63 - 1)).double().add_(0.5).mul_(2.0**-63)
-        return fraction.add_(high & (2**63 - 1)).mul_(2.0**-64), sign
+        chance: Tensor = fraction.add_(high & (2**63 - 1)).mul_(2.0**-63)
+        return chance.log_().copysign_(high.double())
 
     def orthogonal(self, size: int) -> Tensor:
         """A [size, size] orthogonal matrix, uniform over all of them."""

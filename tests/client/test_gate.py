@@ -3,7 +3,7 @@
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -192,6 +192,22 @@ def test_runs_that_start_together_share_what_is_left(site):
         assert sum(pool.map(spend, range(12))) == 3
 
 
+def test_planning_again_in_the_same_folder_keeps_the_account(site):
+    first = site.plan(repeats=1)
+    site.train("first")
+    second = site.plan(repeats=2)
+    first.save(site.file)
+    candidate = Mock(useful=True)
+    search = Mock(screened=[], untried=[], candidates=lambda: [candidate])
+    site.monkeypatch.setattr(planning, "Search", lambda *_: search)
+    site.monkeypatch.setattr(planning, "publish", lambda *_: Mock(trials=[None]))
+    site.monkeypatch.setattr(planning, "_confirm", lambda *given: replace(given[2], plan=second))
+    planning.plan(site.data, site.folder, settings=site.settings(), protect=["noise"])
+    site.train("second")
+    with pytest.raises(InputError, match="the plan is spent"):
+        site.train("third")
+
+
 def test_a_plan_covers_no_prompt(site):
     site.plan()
     site.train()
@@ -228,9 +244,9 @@ def test_a_plan_of_format_1_opens_and_vouches_for_no_settings(site):
 
 
 def test_an_opening_may_not_be_shared_far_more_widely_than_in_the_audit(site):
-    site.write(f"One long opening, and {n}" for n in range(60)).plan(steps=2)
-    with pytest.raises(InputError, match="60 records open with the same words"):
-        site.train(settings={"steps": 15})
+    site.write(f"One long opening, and {n}" for n in range(400)).plan(steps=2)
+    with pytest.raises(InputError, match="400 records open with the same words"):
+        site.train(settings={"steps": 100})
 
 
 def test_a_copy_that_is_held_out_counts_too(site):

@@ -65,8 +65,8 @@ def plan(
     target = out / "plan.json"
     settings = settings.model_copy(update={"freeze_head": True})
     ladders = [[parse_protections(text)] for text in protect] or registered_ladders(options.guard)
-    if target.exists():
-        Plan.load(target)  # Anything else under that name is not ours to replace.
+    # Anything else under that name is not ours to replace.
+    earlier = Plan.load(target) if target.exists() else None
     judging = options.model_dump(include={"max_leak", *SharedOptions.model_fields})
 
     short = settings.model_copy(update={"steps": SCREENING_STEPS, "epochs": 1.0})
@@ -106,9 +106,12 @@ def plan(
             planned = _confirm(bench, waiting.pop(0), planned, out / "confirmation", progress)
             if planned.plan or 2 * time.monotonic() - began > started + allowed:
                 break
-    if planned.plan:
-        planned.plan.save(target)
-        return planned
+    if found := planned.plan:
+        if earlier and earlier.data == found.data:
+            # A server keeps what the earlier plan let through, so its account goes on.
+            found = found.model_copy(update={"id": earlier.id})
+        found.save(target)
+        return replace(planned, plan=found)
     # An earlier plan must not pass for the answer to this search.
     target.unlink(missing_ok=True)
     return replace(planned, untried=[*(title(each.finished.trial) for each in waiting), *untried])
@@ -153,6 +156,7 @@ def _confirm(
         return planned
     if trial.task.beats_untuned is False:
         return replace(planned, pointless=[*planned.pointless, title(trial)])
+    sent = (item.example for item in (*bench.draw.train, *bench.draw.held_out))
     by_noise = report.guards == "text" and trial.verdict == "resisted"
     confirmed = Plan(
         model=bench.settings.model,
@@ -167,6 +171,6 @@ def _confirm(
         assumption=trial.assumption,
         settings=pinned(bench.settings, bench.compute.dtype_name, bench.checkpoint.max_positions),
         files=files,
-        sharing=most_sharing(item.example for item in bench.draw.train) if by_noise else None,
+        sharing=most_sharing(sent) if by_noise else None,
     )
     return replace(planned, plan=confirmed, estimate=estimate(bench, cut, trial))

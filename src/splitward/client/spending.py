@@ -65,7 +65,7 @@ class Account:
                 f"the plan is spent: its audit sent a record {counted(self._repeats, 'time')}, "
                 f"earlier runs such as {others[0].folder if others else charge.folder} account "
                 f"for {spent}, and this one needs {sends}. A server can average what it gets, so "
-                "resume that run, or run `splitward plan` with the --epochs of all runs together"
+                "resume that run, or run `splitward plan` again with the --epochs of all runs"
             )
         return [*others, charge.model_copy(update={"sends": sends})]
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -16,13 +17,12 @@ from splitward.client.loop import Loop, Progress
 from splitward.client.options import Remote, RunOptions
 from splitward.client.run_folder import Run, RunFolder
 from splitward.data.records import Columns
-from splitward.methods import Spec
 from splitward.model.checkpoint import open_checkpoint
 from splitward.plan import Plan, spec_in_full
 from splitward.plurals import counted
 from splitward.protections.base import Crossing
 from splitward.protections.sanitize import Sanitize
-from splitward.protections.stack import NONE, topology_of
+from splitward.protections.stack import NONE, ProtectionSpecs, topology_of
 from splitward.settings import Cut, Strict, TrainSettings, validated
 from splitward.training.outbox import Outbox
 from splitward.training.session import Session
@@ -56,7 +56,7 @@ def train(
     """Fine-tune on `data` into the folder `out`. The same call again resumes."""
     require_consent(remote)
     data, out = Path(data), Path(out)
-    if plan := remote.plan and Plan.load(remote.plan):
+    if plan := Plan.load(remote.plan) if remote.plan else None:
         cut, protect = cut or plan.cut, protect or plan.protect
         settings = plan.completing(settings)
     specs = protections_for(protect or NONE, remote)
@@ -69,7 +69,7 @@ def train(
         session = Session(checkpoint, settings, cut, specs, folder.secret())
         load = partial(load_corpus, data, columns, options)
         corpus = _as_begun(session, load(session), folder, load)
-        gate = plan and Gate(plan, folder, session, corpus, remote, options)
+        gate = Gate(plan, folder, session, corpus, remote, options) if plan else None
         wanted = Run(
             settings=settings,
             revision=checkpoint.revision,
@@ -128,8 +128,8 @@ def _as_begun(
 ) -> Corpus:
     """Version 0.1.0 sanitised as `consistent=true` does, and a run that it began goes on so."""
     specs = session.ends.protections.specs
-    older = [
-        Spec(spec.method, spec.options.model_copy(update={"consistent": True}))
+    older: ProtectionSpecs = [
+        replace(spec, options=spec.options.model_copy(update={"consistent": True}))
         if spec.method is Sanitize
         else spec
         for spec in specs

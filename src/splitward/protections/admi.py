@@ -58,7 +58,7 @@ class Admi(Protection):
         "The distance term is weighed by gradients at the trunk's output. At the embeddings it "
         "would need two more backward passes through the server.",
         "The decoder corrects a learned mix of the trunk's output and the clean states. Through "
-        "attention alone, a short run ends far worse than with no server.",
+        "attention alone, a short run ends far worse than with no trunk.",
     )
     covers = frozenset(Channel)
     utility = "degrading"
