@@ -261,7 +261,7 @@ def test_any_harm_to_a_swarm_gives_the_same_result_or_names_the_file(reset):
 def test_any_harm_to_an_audit_is_named_before_it_is_replaced(reset, how):
     def claim(folder):
         with Folder(Path(folder)).claimed("key", ["1-none-cut-1-1"]):
-            return None
+            pass
 
     reset("new/audit")
     harmed = harm("new/audit", *how)

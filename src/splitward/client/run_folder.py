@@ -252,7 +252,8 @@ class RunFolder:
                 f"{latest.path} and {self._result} are of different steps. Restore the wrong one, "
                 f"or move {self._result.name} away and `train` goes on from the checkpoint"
             )
-        if missing := [n for n in (weights, config, *listed) if not (self.path / n).exists()]:
+        names = weights, config, *map(Path, sorted(listed))
+        if missing := [name for name in names if not (self.path / name).exists()]:
             if latest is None:
                 reason = f"it is missing, and so is {missing[0]}"
                 raise Damaged(self._checkpoint, reason, f"{RESTORE}, or choose another --out")

@@ -7,7 +7,7 @@ Stock blocks call whichever attention function their configuration names. Ours h
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -48,7 +48,8 @@ class Rule:
         long = keys > _LONGEST_WHOLE and queries > _QUERIES_AT_ONCE
         if long and self.causal and mask is None and not self._is_plain(queries, keys):
             if self.softcap is not None:
-                return cast(Tensor, _Recomputed.apply(self, query, key, value))
+                output: Tensor = _Recomputed.apply(self, query, key, value)  # type: ignore[no-untyped-call]
+                return output
             chunks = (_rows((query, key, value), rows) for rows in self.chunks(queries, keys))
             return torch.cat([self.attend(*chunk) for chunk in chunks][::-1], 2)
         # The CPU's fused bfloat16 backward pass is 2 to 4 times slower than plain products.
