@@ -57,7 +57,8 @@ def correlation(one, other):
     return abs(float(torch.cosine_similarity(one.flatten(), other.flatten(), dim=0)))
 
 
-@pytest.mark.parametrize(("spec", "seed"), [(spec, n) for n, spec in enumerate(NOISES, 4)])
+# Under seed 2 the server alters replies and loses the job. Under 3 it only breaks off.
+@pytest.mark.parametrize(("spec", "seed"), [*((spec, 2) for spec in NOISES), (BOTH, 3), ("mid", 3)])
 def test_a_seeded_cheat_learns_no_more_than_an_honest_server(spec, seed, rig):
     outcome = rig.run(spec, seed)
     assert outcome.server.faults

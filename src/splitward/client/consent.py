@@ -7,7 +7,7 @@ from splitward.wire.addresses import split_address
 _WAYS_ON = """\
 a server can read this text from what a split sends it, so nothing was sent. The ways on:
   --trust-server       accept that it reads the text
-  --plan FILE          give an audit that covers this run (`splitward plan` writes one)
+  --plan FILE          to train, give an audit that covers the run (`splitward plan` writes one)
   a second --server, with --independent-servers, so that each sees only random shares
   --attestation FILE   a policy, for a confidential server (`splitward attest`)
   no --server, to run on this machine"""
