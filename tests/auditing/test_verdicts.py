@@ -144,3 +144,17 @@ def test_one_kind_of_identifier_cannot_hide_among_many_of_another():
 def test_a_proof_names_the_channel_that_no_attack_read():
     judged = judge(trial("masked", BLOCKED[0], assumption="no collusion"), CONTROL, 0.05)
     assert judged.verdict == "proven" and "the backward channel" in judged.unmeasured[0]
+
+
+@pytest.mark.parametrize(
+    ("window", "read", "expected"),
+    [("generation", 0, "resisted"), ("generation", 8, "inconclusive"), ("last", 0, "inconclusive")],
+)
+def test_generated_answers_that_are_all_alike_are_named_and_not_bounded(window, read, expected):
+    alike = attack("completion", 0.0, channel="response")
+    alike.windows[0].window = window
+    blind = [i < 40 for i in range(80)]
+    alike.windows[0].parts[0].records = net_share([i < 40 + read for i in range(80)], blind)
+    judged = judge(trial("noise", *BLOCKED, alike), CONTROL, 0.05)
+    assert judged.verdict == expected
+    assert any("generated answers" in each for each in judged.unmeasured) == judged.passed

@@ -7,6 +7,7 @@ or an identifier that no finder knew.
 from collections.abc import Iterator, Sequence
 
 from splitward.auditing.intervals import sample_needed
+from splitward.auditing.running import GENERATION
 from splitward.plan import Guards
 from splitward.report.findings import Finding, findings, matching
 from splitward.report.format import Game, Kind, Reason, Trial
@@ -127,6 +128,17 @@ def too_few(found: Finding, budget: float) -> bool:
     return found.name == "identifiers" and not figure.value and figure.n < sample_needed(budget)
 
 
+def too_alike(found: Finding, budget: float) -> bool:
+    """Generated answers that match the guesses made of other answers about as well as their own.
+
+    A model that is sent nothing says much the same to everyone, and then no sample of a usual size
+    bounds the difference. What its answers could tell of a prompt is bounded where that crosses.
+    """
+    figure, answers = found.figure, (found.window, found.part) == (GENERATION, "response")
+    guessable = figure.value < budget <= figure.high and figure.blind > 0
+    return answers and found.name != "identifiers" and guessable
+
+
 def _bounded_kinds(trial: Trial, budget: float) -> set[Kind]:
     found = findings(each for each in trial.attacks if each.vouches)
     return {each.kind for each in found if each.kind and each.figure.high < budget}
@@ -156,4 +168,6 @@ def unmeasured(trial: Trial, guards: Guards, budget: float) -> Iterator[str]:
             yield f"{words} (none was found)"
     if guards == "identifiers":
         yield "all other text, and its length"
+    elif any(too_alike(each, budget) for each in findings(trial.attacks)):
+        yield "generated answers (read no better than blind, but too alike for a bound)"
     yield f"the weights channel ({CHANNELS['weights']})"

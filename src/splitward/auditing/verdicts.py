@@ -228,7 +228,8 @@ def _to_bound(judged: list[Finding], budget: float) -> list[Finding]:
     """The figures whose upper bound must be under the budget. Shared text is no sample."""
     sampled = (found for found in judged if found.attack.vouches and found.name != "shared")
     pooled = (_pooled_if_scarce(found, budget) for found in sampled)
-    return [found for found in pooled if not claims.too_few(found, budget)]
+    unbounded = claims.too_few, claims.too_alike
+    return [found for found in pooled if not any(test(found, budget) for test in unbounded)]
 
 
 def _pooled_if_scarce(found: Finding, budget: float) -> Finding:
