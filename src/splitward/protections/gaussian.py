@@ -3,7 +3,9 @@
 The server sees which message is which record's, so sampling amplifies nothing: the rate is 1.
 """
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 
 import numpy as np
@@ -20,6 +22,16 @@ from splitward.settings import Strict
 _ORDERS = (1 + np.geomspace(1e-5, 1e5, 200)).tolist()
 
 
+@contextmanager
+def _logging_kept() -> Iterator[None]:
+    """Importing Opacus calls `logging.basicConfig`, which does nothing while there is a handler."""
+    logging.root.addHandler(handler := logging.NullHandler())
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(handler)
+
+
 class Budget(Strict):
     epsilon: float = Field(default=8.0, ge=0.01, le=1e8, description="For one crossing.")
     delta: float = Field(default=1e-5, ge=1e-12, le=0.01)
@@ -32,7 +44,8 @@ class GaussianMechanism(Protection):
     @cached_property
     def multiplier(self) -> float:
         """The noise's standard deviation, over the most that one record can move a message."""
-        from opacus.accountants.utils import get_noise_multiplier
+        with _logging_kept():
+            from opacus.accountants.utils import get_noise_multiplier
 
         found: float = get_noise_multiplier(
             target_epsilon=self.options.epsilon,
@@ -45,7 +58,8 @@ class GaussianMechanism(Protection):
         return found
 
     def guarantees(self, sends: int) -> Sequence[Guarantee]:
-        from opacus.accountants import RDPAccountant
+        with _logging_kept():
+            from opacus.accountants import RDPAccountant
 
         accountant = RDPAccountant()
         accountant.history = [(self.multiplier, 1.0, sends)]
