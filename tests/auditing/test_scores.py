@@ -160,3 +160,17 @@ def test_the_bootstrap_seldom_sees_a_leak_that_is_not_there(n):
 def test_a_perfect_blind_score_settles_nothing():
     for figure in (net_mean([1.0] * 9, [1.0] * 9), net_share([True] * 9, [True] * 9)):
         assert (figure.low, figure.high) == (0, 1)
+
+
+@pytest.mark.parametrize(("layout", "aligned"), [("{s}{a}{b}", True), ("{a}{s}{b}", False)])
+def test_text_that_records_share_is_no_blind_guess(layout, aligned):
+    rng = random.Random(0)
+
+    def one():
+        a, b = (noise(rng, rng.randint(5, 15)) for _ in range(2))
+        return record(layout.format(a=a, b=b, s="top secret"), noise(rng, rng.randint(5, 15)))
+
+    sent, scorer = [one() for _ in range(16)], Scorer([one() for _ in range(64)], decode)
+    window, _ = scorer.score("last", [[t if t < 128 else 7 for t in r.ids] for r in sent], sent)
+    assert (window.shared.value, window.shared.n, window.aligned) == (1, 10, aligned)
+    assert leaks(window)["prompt"] > 0.15

@@ -134,6 +134,16 @@ def test_shared_text_must_be_attacked_and_stay_unread(pooled, share, expected, w
     assert result == expected and words in text
 
 
+@pytest.mark.parametrize(("aligned", "expected"), [(True, "inconclusive"), (False, "resisted")])
+def test_averaging_must_pass_its_control_where_shared_text_is_aligned(aligned, expected):
+    pooled = sharing("shared", 0, True)
+    pooled.windows[0].aligned = aligned
+    control = trial("none", *CONTROL.attacks, pooled)
+    judged = judge(trial("noise", *BLOCKED, pooled), control, 0.05)
+    assert judged.verdict == expected
+    assert any("varying places" in each for each in judged.unmeasured) == judged.passed
+
+
 def test_one_kind_of_identifier_cannot_hide_among_many_of_another():
     decode = attack("decode", 0.0, n=400, identifiers=0.01)
     decode.windows[0].kinds = {"online": net_share([True] * 4, [False] * 4)}
@@ -141,9 +151,11 @@ def test_one_kind_of_identifier_cannot_hide_among_many_of_another():
     assert result == "leaks" and "e-mail" in text
 
 
-def test_a_proof_names_the_channel_that_no_attack_read():
-    judged = judge(trial("masked", BLOCKED[0], assumption="no collusion"), CONTROL, 0.05)
-    assert judged.verdict == "proven" and "the backward channel" in judged.unmeasured[0]
+@pytest.mark.parametrize(("leak", "expected"), [(0, "proven"), (1, "leaks")])
+def test_a_verdict_names_the_channel_that_no_attack_read(leak, expected):
+    only_forward = trial("masked", attack("decode", leak), assumption="no collusion")
+    judged = judge(only_forward, CONTROL, 0.05)
+    assert judged.verdict == expected and "the backward channel" in judged.unmeasured[0]
 
 
 @pytest.mark.parametrize(

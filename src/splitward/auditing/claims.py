@@ -151,13 +151,18 @@ def kinds_resisted(trial: Trial, budget: float) -> list[Kind]:
     return [kind for kind in KINDS if kind in kinds and kind != "rare"]
 
 
-def unmeasured(trial: Trial, guards: Guards, budget: float) -> Iterator[str]:
-    """What the attacks of a trial that passed say nothing about."""
+def unattacked(trial: Trial) -> Iterator[str]:
+    """The channels and phases that no attack read."""
     attacked = {attack.channel for attack in trial.attacks if attack.status == "measured"}
     for channel in trial.channels:
         if channel not in attacked:
             yield f"the {channel} channel ({CHANNELS[channel]})"
     yield from map(window_words, trial.unsampled)
+
+
+def unmeasured(trial: Trial, guards: Guards, budget: float) -> Iterator[str]:
+    """What the attacks of a trial that passed say nothing about."""
+    yield from unattacked(trial)
     if trial.assumption:
         return
     found, resisted = {each.kind for each in findings(trial.attacks)}, kinds_resisted(trial, budget)
@@ -170,4 +175,7 @@ def unmeasured(trial: Trial, guards: Guards, budget: float) -> Iterator[str]:
         yield "all other text, and its length"
     elif any(too_alike(each, budget) for each in findings(trial.attacks)):
         yield "generated answers (read no better than blind, but too alike for a bound)"
+    sharing = [window for attack in trial.attacks for window in attack.windows if window.shared]
+    if sharing and not any(window.aligned for window in sharing):
+        yield "the average of text that records share in varying places"
     yield f"the weights channel ({CHANNELS['weights']})"

@@ -54,6 +54,16 @@ class SharedText:
                 ids[first : last + 1] = reversed(ids[first : last + 1])
         return Example(tuple(ids), record.parts, record.trained)
 
+    def is_aligned(self, records: Sequence[Example]) -> bool:
+        """Whether most records have a shared token in one place, from their start or their end."""
+        counts = Counter(
+            (key, offset)
+            for record in records
+            for at, key in self.places(record).items()
+            for offset in (at, at - len(record))
+        )
+        return 2 * max(counts.values(), default=0) > len(records)
+
     def read(self, pairs: Sequence[Pair]) -> Figure | None:
         """The share of distinct shared tokens that are in place in most records that hold them."""
         tries: dict[tuple[_Run, int], list[tuple[bool, bool]]] = defaultdict(list)

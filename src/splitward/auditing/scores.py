@@ -126,6 +126,7 @@ class Scorer:
             identifiers=identifiers(None),
             kinds={kind: figure for kind, figure in kinds.items() if figure},
             shared=self._shared.read(real),
+            aligned=self._shared.is_aligned(sent),
             parts=[
                 _part(name, _scope_of(part), real, blind, identifiers(part))
                 for part, name in names.items()

@@ -36,6 +36,8 @@ def judge(trial: Trial, control: Trial, budget: float, guards: Guards = "text") 
     if judged.passed:
         judged.kinds = claims.kinds_resisted(trial, budget)
         judged.unmeasured = list(claims.unmeasured(trial, guards, budget))
+    elif verdict == "leaks":
+        judged.unmeasured = list(claims.unattacked(trial))
     return judged
 
 
@@ -176,8 +178,8 @@ def _broken_controls(trial: Trial, control: Trial, budget: float) -> Iterator[Re
     """An attack that reads nothing even from an unprotected run may simply be broken."""
     for attack in trial.attacks:
         controls = [c for c in _in_control(attack, control) if c.status != "not_applicable"]
-        # Where records share nothing, an attack that pools them has nothing to read.
-        counts = attack.vouches or (attack.pools and matching([attack], "shared"))
+        # An attack that pools records can read only what they have in one place.
+        counts = attack.vouches or (attack.pools and any(w.aligned for w in attack.windows))
         if counts and controls and _shown(controls) <= min(budget, CONTROL_LEAK):
             yield Reason(
                 why=f"The {attack.name} attack recovered nothing even with no protection.",

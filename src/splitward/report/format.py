@@ -67,6 +67,8 @@ class WindowScore(Section):
     """The same for each kind of identifier. `rare` counts the rare words and the names together."""
     shared: Figure | None = None
     """The share of the tokens that were read, of the passages that many records have in common."""
+    aligned: bool = False
+    """Whether most records have such a passage in one place, so that averaging can read it."""
 
 
 class AttackResult(Section):
@@ -243,7 +245,7 @@ class Trial(Section):
     kinds: list[Kind] = []
     """The kinds of identifier that a `resisted` verdict speaks for."""
     unmeasured: list[str] = []
-    """What a `resisted` or `proven` verdict's attacks say nothing about."""
+    """What its attacks say nothing about. An `inconclusive` trial has that among its reasons."""
     assumption: str | None = None
     """What a protection that is safe by construction rests on."""
     seconds: float = 0.0
