@@ -27,7 +27,7 @@ def test_attack_prints_each_sequence_that_was_sent(run, tiny_checkpoint):
 def test_recovered_text_cannot_drive_the_terminal(run, monkeypatch, tiny_checkpoint):
     monkeypatch.setattr(type(tiny_checkpoint.tokenizer), "decode", lambda *_: "\x1b]0;a\x07\x9bb")
     shown = invoke("attack", run().attacker.transcript.folder, "--attack", "probe")
-    assert "\ufffd]0;a\ufffd\ufffdb" in shown
+    assert r"\x1b]0;a\x07\x9bb" in shown and not {"\x1b", "\x07", "\x9b"} & set(shown)
 
 
 def test_a_broken_attack_is_an_error_and_not_empty_text(run, monkeypatch):

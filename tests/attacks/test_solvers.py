@@ -38,8 +38,13 @@ def test_every_family_is_read_on_both_channels(run, family):
 
 
 def test_decode_reads_a_tuned_head_through_noise_no_worse_than_the_probe(run):
-    recorded = run("noise:sigma=1.5", records=48, cut="2,1", lr=2e-3)
-    probe, decode = (recorded.accuracy(recorded.attack(name, 48)) for name in ("probe", "decode"))
+    """In the mean of several draws of the noise, since one draw in ten goes the other way."""
+    accuracies = []
+    for seed in range(8):
+        recorded = run("noise:sigma=1.5", records=48, cut="2,1", lr=2e-3, secret=seed)
+        recorded.attacker.knowledge.seed = seed
+        accuracies.append([recorded.accuracy(recorded.attack(a, 48)) for a in ("probe", "decode")])
+    probe, decode = torch.tensor(accuracies).mean(0)
     assert decode >= probe > 0.7
 
 

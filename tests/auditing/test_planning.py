@@ -29,7 +29,9 @@ class Drown(Protection):
         strength: int
 
     def drowned(self, values, crossing):
-        noise = self.secret_for(crossing).normal(*values.shape) * 0.02
+        # Not from `secret_for`, which follows the values' bits and so differs between CPUs.
+        secret = self.setting.secret.derive(crossing.phase, crossing.step, crossing.part)
+        noise = secret.normal(*values.shape) * 0.02
         return 0 * values + noise if self.options.strength else values
 
     outgoing = drowned

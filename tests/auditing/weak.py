@@ -20,7 +20,9 @@ class HidesAll(Protection):
         return [False] * len(example)
 
     def noise(self, values, crossing, label):
-        return 0 * values + 0.02 * self.secret_for(crossing, label).normal(*values.shape)
+        """Not from `secret_for`, which follows the values' bits and so differs between CPUs."""
+        secret = self.setting.secret.derive(crossing.phase, crossing.step, crossing.part, label)
+        return 0 * values + 0.02 * secret.normal(*values.shape)
 
     def text(self, example):
         return self.setting.checkpoint.tokenizer.decode(example.ids)

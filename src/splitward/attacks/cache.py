@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
+from splitward.errors import InputError
 from splitward.files import private_dir, write_private
 from splitward.model.checkpoint import Checkpoint
 from splitward.model.compute import Compute
@@ -50,7 +51,7 @@ def cached(
                 return {key: value.to(compute.device) for key, value in load(content).items()}
     tensors = fit()
     content = save({key: value.contiguous() for key, value in tensors.items()})
-    with suppress(OSError):
+    with suppress(OSError, InputError):
         write_private(_path(private_dir(folder), name, content), content)
         _trim(folder)
     return tensors
