@@ -68,7 +68,8 @@ def test_what_hides_everything_resists_and_the_verdict_says_what_it_left_out(rep
     trial, words = trial_of(report, "hides-all" + PAD)
     assert trial.verdict == "resisted", words
     assert "which of two known records" in words and trial.kinds == ["name"]
-    assert "Not measured: the weights channel" in report_page(report)
+    assert "the weights channel" in trial.unmeasured[-1]
+    assert f"Not measured: {trial.unmeasured[0]}" in report_page(report)
 
 
 @pytest.mark.parametrize(
