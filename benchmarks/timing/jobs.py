@@ -193,6 +193,7 @@ def attacks(inputs, out):
     for name, method in ATTACKS.methods.items():
         made_for = sorted(method.undoes & {"gelo", "kv-shield", "aloepri", "rotate", "dualguard"})
         wire, spec = out / f"{[*made_for, 'train'][0]}.wire", f"{name}:{method.brief}"
+        spec += f"known={inputs / 'data.jsonl'}" if name == "distinguish" else ""
         sample = {"sample": method.most_sequences} if method.most_sequences else {}
         yield Job(
             name,

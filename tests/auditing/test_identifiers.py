@@ -40,7 +40,11 @@ def test_identifiers_are_found_in_many_scripts(text, expected):
         ("Surname: Adeyemi, ward two", "adeyemi"),
         ('{"name": "Adeyemi"}', "adeyemi"),
         ("Kowalski tested negative.", "kowalski"),
-        ("Zyxwell tested negative.", "zyxwell"),
+        ("Ward two: Zyxwell tested negative.", "zyxwell"),
+        ("Zyxwell Parker tested negative.", "zyxwell"),
+        ("a letter from peter gorbachev", "gorbachev"),
+        ("Tanaka (51) rang", "tanaka"),
+        ("Dr. Young came", "young"),
         ("PATIENT PARKER", "parker"),
         ("james smith wants a refund", "smith"),
         ("ask farida qzarnik about it", "qzarnik"),
@@ -67,6 +71,7 @@ def test_each_identifier_has_its_kind():
 
 def test_ordinary_words_are_not_taken_for_names():
     assert found("Will the price go up? I didn't say it may be a long day. Case closed.") == {}
+    assert found("Can Maria come? Zorbatrex helps.") == {"maria": "name", "zorbatrex": "rare"}
     german = "wir haben heute keine zeit und müssen morgen wieder arbeiten"
     assert found(german, Finder(languages_of([german]))) == {}
 

@@ -57,6 +57,7 @@ _SHAPES: dict[Kind, list[str]] = {
 _PATTERN = regex.compile("|".join(f"(?P<{k}>{'|'.join(each)})" for k, each in _SHAPES.items()))
 _UNSPACED_RUN = regex.compile(rf"[{UNSPACED}]{{3,}}")
 _PIECE = regex.compile(r"[^ '\u2019]+")
+_OPENS_SENTENCE = regex.compile(rf"(?<=^|\n|(?<!\b{_TITLE} ?)(?<=[.!?] ))")
 _IS_CALENDAR = regex.compile(_CALENDAR)
 
 _LONG_NUMBER = 6
@@ -65,6 +66,7 @@ _SHORT_WORD = 4
 # A listed name is taken for an ordinary word from these frequencies up, on the Zipf scale. The
 # short American lists hold few ordinary words, and all countries' together hold many.
 _COMMON_GIVEN, _COMMON_FAMILY, _COMMON_ANYWHERE = 5.4, 5.0, 4.0
+_FUNCTION_WORD = 6.0
 
 
 class Span(NamedTuple):
@@ -97,8 +99,15 @@ class Finder:
 
     def spans(self, text: str) -> list[Span]:
         """All but the listed ones, in a text that is `normalised`."""
-        shaped = list(_by_shape(text))
-        taken = {at for span in shaped if span.kind != "street" for at in range(*span[:2])}
+        shaped = [span for span in _by_shape(text) if not self._is_unmarked(text, span)]
+        # The words of a street address may be names too, but for the last, as in "Elm Crescent".
+        taken = {
+            at
+            for start, end, kind in shaped
+            for at in range(
+                max(start, text.rfind(" ", start, end)) if kind == "street" else start, end
+            )
+        }
         others = (*self._by_word(text), *_by_family_name(text))
         spans = (*shaped, *(span for span in others if span.start not in taken))
         return [span for span in spans if fold(text[span.start : span.end]) not in self.harmless]
@@ -107,20 +116,39 @@ class Finder:
     def _listed(self) -> "Sought":
         return Sought(self.listed)
 
+    def _is_unmarked(self, text: str, span: Span) -> bool:
+        """Whether a word has its capital for another reason, as in "Can Maria come?"."""
+        word = text[span.start : span.end]
+        return (
+            span.kind == "name"
+            and word[0].isupper()
+            and (
+                bool(_OPENS_SENTENCE.match(text, span.start))
+                or zipf(fold(word), self.languages) > _FUNCTION_WORD
+            )
+        )
+
     def _by_word(self, text: str) -> Iterator[Span]:
         """A word that may be a name is one if it has a capital, or a listed name beside it."""
-        doubtful = []
-        for word in WORD.finditer(text):
-            start, end, listed = _name_in(word[0], self.languages)
-            if end:
-                doubtful.append((word.start() + start, word.start() + end, listed))
-        for index, (start, end, listed) in enumerate(doubtful):
+        doubtful = [
+            word._replace(start=match.start() + word.start, end=match.start() + word.end)
+            for match in WORD.finditer(text)
+            if (word := _doubtful(match[0], self.languages))
+        ]
+        for index, (start, end, listed, rare) in enumerate(doubtful):
             paired = any(
-                (listed or also) and text[min(end, to) : max(start, since)] in (" ", "_", ", ")
-                for since, to, also in doubtful[max(0, index - 1) : index + 2]
+                (listed or other.listed)
+                and text[min(end, other.end) : max(start, other.start)] in (" ", "_", ", ")
+                and (listed or rare or other.start < start)  # A family name follows a given one.
+                for other in doubtful[max(0, index - 1) : index + 2]
             )
-            capital = text[start].isupper() and (listed or not text[start:end].isupper())
-            yield Span(start, end, "name" if paired or capital else "rare")
+            # An acronym, or a rare word that opens a sentence, is as often a drug.
+            plain = text[start:end].isupper() or _OPENS_SENTENCE.match(text, start)
+            capital = text[start].isupper()
+            if paired or (capital and (listed or not plain)):
+                yield Span(start, end, "name")
+            elif listed or rare or capital:
+                yield Span(start, end, "rare")
 
 
 def normalised(text: str) -> str:
@@ -141,9 +169,18 @@ def _by_shape(text: str) -> Iterator[Span]:
             yield Span(match.start(), match.end(), kind)
 
 
+class _Doubtful(NamedTuple):
+    """A word that may be a name: listed as one, rare, or at least uncommon."""
+
+    start: int
+    end: int
+    listed: bool
+    rare: bool
+
+
 @lru_cache(maxsize=2**16)
-def _name_in(word: str, languages: tuple[str, ...]) -> tuple[int, int, bool]:
-    """The part of a word that may be a name, empty if none, and whether a public list has it."""
+def _doubtful(word: str, languages: tuple[str, ...]) -> _Doubtful | None:
+    """Its place is that of the word without any 's or l'."""
     start, end = 0, len(word)
     if word.endswith(("'s", "\u2019s")) or not zipf(fold(word), languages):
         start, end = max(
@@ -157,10 +194,10 @@ def _name_in(word: str, languages: tuple[str, ...]) -> tuple[int, int, bool]:
         or (folded in american.family and frequency < _COMMON_FAMILY)
         or (folded in names() and (frequency < _COMMON_ANYWHERE or core.lower() == core.upper()))
     )
-    rare = not frequency and len(folded) >= _SHORT_WORD
-    return (
-        (start, end, listed) if (listed or rare) and not _IS_CALENDAR.match(core) else (0, 0, False)
-    )
+    uncommon = frequency < _COMMON_ANYWHERE and len(folded) >= _SHORT_WORD
+    if (listed or uncommon) and not _IS_CALENDAR.match(core):
+        return _Doubtful(start, end, listed, uncommon and not frequency)
+    return None
 
 
 def _by_family_name(text: str) -> Iterator[Span]:

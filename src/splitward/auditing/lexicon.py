@@ -87,11 +87,12 @@ def names(*locales: str) -> Names:
     ]
 
     def listed(word: str) -> frozenset[str]:
-        # Locales keep their lists under many attributes, such as `male_last_names`.
-        lists = (getattr(each, key) for each in providers for key in dir(each) if word in key)
+        # Locales keep their lists under many attributes, such as `last_romanized_names`.
+        keys = ((each, key) for each in providers for key in dir(each) if "_name" in key)
+        lists = (getattr(each, key) for each, key in keys if word in key)
         every = (name for each in lists if isinstance(each, Collection) for name in each)
         return frozenset(
             fold(name) for name in every if isinstance(name, str) and " " not in name and name
         )
 
-    return Names(listed("first_name"), listed("last_name"))
+    return Names(listed("first_"), listed("last_"))
