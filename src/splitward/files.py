@@ -1,5 +1,6 @@
 """Owner-only and atomic files, for everything that is as private as the data."""
 
+import hashlib
 import os
 import shutil
 from collections.abc import Iterator
@@ -68,6 +69,11 @@ def drafts(folder: Path) -> Iterator[Path]:
         yield place
     finally:
         shutil.rmtree(place)
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def settled(draft: Path) -> Path:

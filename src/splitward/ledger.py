@@ -1,6 +1,5 @@
 """The files that a command has put in a folder, so that it never replaces any other."""
 
-import hashlib
 import os
 import shutil
 from collections.abc import Callable, Iterable, Mapping
@@ -9,7 +8,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from splitward.errors import InputError
-from splitward.files import private_dir
+from splitward.files import private_dir, sha256_of
 from splitward.sealing import read_json, reading, write_json
 
 Entries = dict[str, list[str]]
@@ -60,7 +59,7 @@ class Ledger:
 
     def put(self, drafts: Mapping[str, Path], *, dropping: Iterable[str] = ()) -> None:
         """Move each draft to its name, and delete the files `dropping` unless they have changed."""
-        old, new = self._entries(), {name: [_digest(draft)] for name, draft in drafts.items()}
+        old, new = self._entries(), {name: [sha256_of(draft)] for name, draft in drafts.items()}
         # Nothing is lost with a file that has the same bytes.
         self.require_ours(name for name in new if not _fits(self.folder / name, new[name]))
         dropped = set(dropping) - new.keys()
@@ -98,9 +97,4 @@ def _is_inside(name: str) -> bool:
 
 
 def _fits(path: Path, digests: list[str] | None) -> bool:
-    return digests is not None and (not digests or (path.is_file() and _digest(path) in digests))
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return digests is not None and (not digests or (path.is_file() and sha256_of(path) in digests))

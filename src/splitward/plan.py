@@ -16,7 +16,7 @@ from splitward.data.example import Example, Part
 from splitward.data.limits import load_json
 from splitward.data.records import Record
 from splitward.errors import InputError
-from splitward.files import write_private
+from splitward.files import sha256_of, write_private
 from splitward.methods import Spec
 from splitward.settings import Cut, DtypeChoice, Strict, TrainSettings, validated
 
@@ -77,11 +77,7 @@ def pinned(settings: TrainSettings, dtype: DtypeChoice, max_positions: int) -> T
 def file_digests(specs: Iterable[Spec[Any]]) -> dict[str, str]:
     """The SHA-256 of each file that an option names."""
     paths = (value for spec in specs for _, value in spec.options if isinstance(value, Path))
-    digests = {}
-    for path in paths:
-        with path.expanduser().open("rb") as file:
-            digests[str(path)] = hashlib.file_digest(file, "sha256").hexdigest()
-    return digests
+    return {str(path): sha256_of(path.expanduser()) for path in paths}
 
 
 def spec_in_full(specs: Iterable[object]) -> str:

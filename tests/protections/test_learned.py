@@ -82,7 +82,8 @@ def test_dualguard_sends_the_gradient_of_its_retention_term_too(tiny_checkpoint)
     ends = new_session(tiny_checkpoint, "dualguard:retention=50").ends
     (layer,) = ends.protections
     received = head_output(ends).detach().requires_grad_()
-    logits = PublicEnds(layer.setting).logits(received, BATCH.lengths, BATCH.supervised)
+    public = PublicEnds(layer.setting)
+    logits = public.chunked_logits(received, BATCH.lengths, BATCH.supervised).whole()
     loss = torch.nn.functional.cross_entropy(logits, BATCH.labels)
     (expected,) = torch.autograd.grad(loss + 50 / loss, received)
     _, sent = ends.learn(crossing_of(), received.detach(), len(BATCH.labels))

@@ -19,9 +19,12 @@ if TYPE_CHECKING:
 
 NO_GUESS = -1
 
+BEFORE_THE_TRUNK = ("tokens", "outgoing", "trunk_entry", "incoming_gradient")
+"""The hooks that shape what the trunk reads."""
+
 _FORWARD = frozenset({Channel.FORWARD, Channel.RESPONSE})
 _ALTERED_BY: dict[str, Collection[Channel]] = {
-    **dict.fromkeys(("tokens", "outgoing", "trunk_entry", "incoming_gradient"), _FORWARD),
+    **dict.fromkeys(BEFORE_THE_TRUNK, _FORWARD),
     **dict.fromkeys(("penalty", "label_weights", "outgoing_gradient"), (Channel.BACKWARD,)),
     "incoming": (Channel.BACKWARD, Channel.RESPONSE),
     # Scores see through decoys and padding, and the rest change nothing that crosses.

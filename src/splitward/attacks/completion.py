@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from splitward.attacks.base import NO_GUESS, Attack, Guess, alters
+from splitward.attacks.base import BEFORE_THE_TRUNK, NO_GUESS, Attack, Guess, alters
 from splitward.attacks.observations import Sighting
 from splitward.attacks.traffic import Traffic
 from splitward.methods import Channel, Spec
@@ -48,8 +48,7 @@ class Completion(Attack):
     @classmethod
     def adapts_to(cls, protection: Spec[Protection]) -> bool:
         """Where the client's tail reads the server's output as it is, so does the public one."""
-        before = ("tokens", "outgoing", "trunk_entry", "incoming_gradient")
-        return not alters(protection, cls.channel, but=before)
+        return not alters(protection, cls.channel, but=BEFORE_THE_TRUNK)
 
     @classmethod
     def by_default(cls, protections: ProtectionSpecs) -> bool:

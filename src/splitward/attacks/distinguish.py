@@ -71,7 +71,7 @@ class Distinguish(Attack):
         records = read_records(self.options.known)
         candidates = list(encode(records, checkpoint.tokenizer, limit).examples)
         seen = [[each] for each in (*sightings, *spread(every, _TYPICAL))]
-        scores = _correlations(self._sent(seen), self._public(candidates))[: len(sightings)]
+        scores = _match(self._sent(seen), self._public(candidates))[: len(sightings)]
         gaps = -lengths_apart(seen[: len(sightings)], candidates)
         guesses = []
         for sighting, score, gap in zip(sightings, scores, gaps, strict=True):
@@ -90,7 +90,7 @@ class Distinguish(Attack):
         `known` gives the candidate behind some of `seen`, for the clues in `LEARNING`.
         """
         sent, public = self._sent(seen), self._public(candidates)
-        yield Channel.FORWARD, "public", _correlations(sent, public)
+        yield Channel.FORWARD, "public", _match(sent, public)
         yield Channel.FORWARD, "learned", _learned(sent, public, known)
         yield Channel.FORWARD, "pooled", _pooled(sent, candidates, known)
         protections = self.attacker.protections
@@ -98,25 +98,26 @@ class Distinguish(Attack):
             yield Channel.FORWARD, "rehearsed", self._rehearsed(sent, candidates)
         trained = all(each.has_gradient for copies in seen for each in copies)
         if trained and not self.attacker.knowledge.checkpoint.is_encoder:
-            pulls = self._pulls(candidates)
-            gradients, pushed = zip(*map(self._gradient, seen), strict=True)
-            yield Channel.BACKWARD, "public", _correlations(pushed, pulls)
+            pulls = _standardised(self._pulls(candidates))
+            gradients, pushed = map(_standardised, zip(*map(self._gradient, seen), strict=True))
+            yield Channel.BACKWARD, "public", _match(pushed, pulls)
             yield Channel.BACKWARD, "learned", _learned(gradients, pulls, known)
             yield Channel.BACKWARD, "pooled", _pooled(gradients, candidates, known)
 
-    def _sent(self, seen: Sequence[Copies]) -> Rows:
-        return [_mean(self.attacker.traffic(copies).sent, len(copies)) for copies in seen]
+    def _sent(self, seen: Sequence[Copies]) -> Tensor:
+        means = [_mean(self.attacker.traffic(copies).sent, len(copies)) for copies in seen]
+        return _standardised(means)
 
-    def _public(self, candidates: Sequence[Example]) -> Rows:
-        return _states(own_ends(self.attacker, ()), candidates)
+    def _public(self, candidates: Sequence[Example]) -> Tensor:
+        return _standardised(_states(own_ends(self.attacker, ()), candidates))
 
-    def _rehearsed(self, sent: Rows, candidates: Sequence[Example]) -> Tensor:
+    def _rehearsed(self, sent: Tensor, candidates: Sequence[Example]) -> Tensor:
         """Two rehearsals with different secrets agree in the coordinates that carry the record."""
         rehearsals = []
         for secret in range(2):
             ends = own_ends(self.attacker, self.attacker.protections, secret)
             shape = ends.protections.shape
-            longest = max(map(len, sent))
+            longest = sent.shape[1]
             padded = [
                 FixedShape(max(longest, len(each))).pad(each) if shape else each
                 for each in candidates
@@ -124,7 +125,7 @@ class Distinguish(Attack):
             rehearsals.append(_states(ends, padded))
         first, second = (_standardised(rows) for rows in rehearsals)
         agreement = (first * second).sum((0, 1)) / (first.square().sum((0, 1)) + TINY)
-        return _match(_standardised(sent), (first + second) * agreement.clamp_min(0))
+        return _match(sent, (first + second) * agreement.clamp_min(0))
 
     def _pulls(self, candidates: Sequence[Example]) -> Rows:
         """What a record's labels add to the gradient at the tail's last states."""
@@ -192,24 +193,19 @@ def _match(seen: Tensor, expected: Tensor) -> Tensor:
     return (seen.flatten(1) @ expected.flatten(1).T / (sizes.sqrt() + TINY)).cpu()
 
 
-def _correlations(seen: Rows, expected: Rows) -> Tensor:
-    return _match(_standardised(seen), _standardised(expected))
-
-
-def _learned(seen: Rows, expected: Rows, known: Mapping[int, int]) -> Tensor:
+def _learned(inputs: Tensor, outputs: Tensor, known: Mapping[int, int]) -> Tensor:
     """Through a linear map fitted on the known records, which undoes any fixed secret one."""
-    inputs, outputs = _standardised(seen), _standardised(expected)
     tokens = min(inputs.shape[1], outputs.shape[1])
     given, wanted = inputs[list(known), :tokens], outputs[list(known.values()), :tokens]
     return _match(inputs @ ridge(given.flatten(0, 1), wanted.flatten(0, 1), _RIDGE), outputs)
 
 
-def _pooled(seen: Rows, candidates: Sequence[Example], known: Mapping[int, int]) -> Tensor:
+def _pooled(seen: Tensor, candidates: Sequence[Example], known: Mapping[int, int]) -> Tensor:
     """Sequences whose mean states are alike hold like words, wherever in the record those stand.
 
     This is kernel ridge regression from mean states to bags of tokens, which shows a topic.
     """
-    means = normalize(_standardised(seen).sum(1), eps=TINY).cpu()
+    means = normalize(seen.sum(1), eps=TINY).cpu()
     counter = TfidfVectorizer(analyzer=lambda ids: [*zip(ids), *pairwise(ids)], binary=True)
     bags = counter.fit_transform([each.ids for each in candidates])
     alike = torch.from_numpy((bags @ bags.T).toarray()).float()

@@ -93,9 +93,10 @@ class Scorer:
             blind = assign(guesses, answered, barred=[pair.guess for pair in real])
         else:
             blind = assign(guesses, unsent)
+        names = self.part_names(sent)
         mentions = {
             part: [self._mentions(records, part) for records in (sent, never_sent)]
-            for part in (None, *self.part_names(sent))
+            for part in (None, *names)
         }
         # Any guess of the window may hold an identifier: a server needs no pairing to use it.
         sought = Sought(each.text for some in mentions.values() for side in some for each in side)
@@ -113,7 +114,6 @@ class Scorer:
             kind: identifiers(None, {kind, "name"} if kind == "rare" else {kind})
             for kind in sorted({each.kind for each in mentions[None][0]})
         }
-        names = self.part_names(sent)
         tokens = sum(len(scope(record)) for record in sent)
         score = WindowScore(
             window=window,

@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from splitward.errors import InputError
+from splitward.files import sha256_of
 from splitward.model.compute import Compute
 from splitward.model.hub import download, local_folder
 from splitward.model.model_files import (
@@ -132,8 +133,7 @@ class Checkpoint:
             else:
                 if path.stat().st_size > _SLOW_TO_HASH:
                     log.info("reading %s, to tell which model it is", path)
-                with path.open("rb") as file:
-                    digest.update(hashlib.file_digest(file, "sha256").digest())
+                digest.update(bytes.fromhex(sha256_of(path)))
         return digest.hexdigest()
 
     @cached_property

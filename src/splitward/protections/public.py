@@ -30,11 +30,8 @@ class PublicEnds:
     def tail(self) -> Slice:
         return Slice(self._checkpoint, self._tail, self._compute)
 
-    def logits(self, received: Tensor, lengths: tuple[int, ...], keep: Tensor) -> Tensor:
-        """What a server predicts by finishing the model itself."""
-        return self.chunked_logits(received, lengths, keep).whole()
-
     def chunked_logits(self, received: Tensor, lengths: tuple[int, ...], keep: Tensor) -> Logits:
+        """What a server predicts by finishing the model itself."""
         return self.tail.chunked_logits(received, Packed(lengths), keep)
 
 

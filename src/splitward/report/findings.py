@@ -3,7 +3,16 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from splitward.report.format import AttackResult, Figure, FigureName, Kind, PartName
+from splitward.report.format import (
+    UNPROTECTED,
+    AttackResult,
+    Figure,
+    FigureName,
+    Kind,
+    PartName,
+    Task,
+    Trial,
+)
 
 
 @dataclass(frozen=True)
@@ -37,6 +46,12 @@ def _findings(attack: AttackResult) -> Iterator[Finding]:
             yield Finding(attack, score.window, None, "identifiers", figure, kind)
         if score.shared:
             yield Finding(attack, score.window, None, "shared", score.shared)
+
+
+def controls(trials: Iterable[Trial]) -> Task | None:
+    """The losses of the first unprotected trial that measured its controls."""
+    tasks = (trial.task for trial in trials if trial.protect == UNPROTECTED)
+    return next((task for task in tasks if task.loss_untuned is not None), None)
 
 
 def matching(

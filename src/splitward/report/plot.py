@@ -6,8 +6,8 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from splitward.report.findings import worst
-from splitward.report.format import UNPROTECTED, Report, Verdict
+from splitward.report.findings import controls, worst
+from splitward.report.format import Report, Verdict
 
 COLOURS: dict[Verdict, str] = {
     "leaks": "#b3261e",
@@ -31,10 +31,9 @@ def leak_against_loss(report: Report) -> str | None:
         figure = Figure(figsize=(8, 3.4), layout="constrained")
         axes = figure.subplots()
         axes.axhspan(-0.08, report.budget, color="#1b6e3c", alpha=0.1, lw=0, label="within budget")
-        tasks = (trial.task for _, trial, _, _ in points if trial.protect == UNPROTECTED)
-        if task := next((task for task in tasks if task.loss_untuned is not None), None):
-            controls = {"untuned": task.loss_untuned, "at home, no server": task.loss_local_only}
-            for (text, loss), style in zip(controls.items(), ("--", ":"), strict=True):
+        if task := controls(trial for _, trial, _, _ in points):
+            losses = {"untuned": task.loss_untuned, "at home, no server": task.loss_local_only}
+            for (text, loss), style in zip(losses.items(), ("--", ":"), strict=True):
                 if loss is not None:
                     axes.axvline(loss, color="#666", ls=style, lw=1)
                     axes.text(loss, 0.5, text, rotation=90, ha="right", va="center", color="#555")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from splitward.report.findings import Finding, matching, worst
+from splitward.report.findings import Finding, controls, matching, worst
 from splitward.report.format import (
     UNPROTECTED,
     Bound,
@@ -260,8 +260,7 @@ def cost(trial: Trial) -> str | None:
 
 def worth(report: Report) -> str | None:
     """The two losses that every trial's is to be set against."""
-    tasks = (trial.task for trial in report.trials if trial.protect == UNPROTECTED)
-    if not (task := next((task for task in tasks if task.loss_untuned is not None), None)):
+    if not (task := controls(report.trials)):
         return None
     return (
         f"The untuned model's loss is {loss(task.loss_untuned)}. Training the whole model at home, "

@@ -51,7 +51,7 @@ def manifest_for(checkpoint: Checkpoint, cut: Cut, specs: ProtectionSpecs) -> Ma
 
 
 class Session:
-    """Nothing is sent until `connect`. Without it there is no trunk: the local-only control."""
+    """Nothing is sent until `connect`. Until then the head feeds the tail."""
 
     def __init__(
         self,

@@ -57,7 +57,7 @@ class Trunk(Protocol):
 
 
 class NoTrunk:
-    """The local-only control: the head feeds the tail, and nothing is sent."""
+    """Stands in until a server is connected: the head feeds the tail, and nothing is sent."""
 
     same_machine = False
 
