@@ -6,7 +6,7 @@ Names have none, and are found by the words before them, by capitals, by list or
 
 import ipaddress
 import unicodedata
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, cast
 
@@ -21,7 +21,9 @@ from splitward.protections.sanitize.options import (
     TOKEN,
     Detection,
     DetectorOptions,
+    Findings,
     Kind,
+    Passage,
     compile_pattern,
 )
 from splitward.protections.sanitize.values import AGE, DATES, MONEY, MONTHS, read_date
@@ -330,6 +332,11 @@ class Detector:
             presidio=options.presidio,
             keep={Kind(kind) for kind in options.keep.split("/") if kind},
         )
+
+    def find_all(self, passages: Sequence[Passage]) -> list[Findings]:
+        """Search many passages at once, and each distinct one only once."""
+        found = {passage: Findings(self.find(passage.text), []) for passage in set(passages)}
+        return [found[passage] for passage in passages]
 
     def find(self, text: str) -> list[Detection]:
         """Disjoint spans in order. Where two finds overlap, the later keeps what is left of it."""

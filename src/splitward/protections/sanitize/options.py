@@ -32,6 +32,13 @@ class Kind(StrEnum):
     TERM = "term"
     """An entry of the user's own list."""
     NAME = "name"
+    """A person's."""
+    PLACE = "place"
+    """A town, a region or a country."""
+    ORGANISATION = "organisation"
+    """An employer, a hospital or a school."""
+    SPOKEN = "spoken"
+    """A number or an e-mail address that is spelled out, as in "oh seven seven double one"."""
 
 
 ENCRYPTED = frozenset(
@@ -58,6 +65,23 @@ class Detection(NamedTuple):
     start: int
     end: int
     kind: Kind
+    confidence: float = 1.0
+    """1 for a pattern, a label or the user's list. Less is a model's estimate."""
+
+
+class Passage(NamedTuple):
+    """A text to search, and the name of the column, key or role that holds it."""
+
+    text: str
+    field: str = ""
+
+
+class Findings(NamedTuple):
+    """What was found in one passage. The spans of both lists are disjoint, each list in order."""
+
+    identifiers: list[Detection]
+    suspects: list[Detection]
+    """Too doubtful to replace, but worth a person's look."""
 
 
 class DetectorOptions(Strict):
