@@ -1,4 +1,4 @@
-"""The GPU's forms of norms and adapters, run on the CPU against the stock modules."""
+"""The quicker forms of norms and adapters, run on the CPU against the stock modules."""
 
 import pytest
 import torch
@@ -37,7 +37,8 @@ def derivatives(part, weights):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_fused_blocks_give_the_stock_derivatives(family, tmp_path):
+def test_fused_blocks_give_the_stock_derivatives(family, tmp_path, monkeypatch):
+    monkeypatch.setattr("splitward.model.adapters.fuse_adapters", lambda model: None)
     part, weights = adapted(open_checkpoint(save_model(tmp_path, family)))
     expected = derivatives(part, weights)
     fuse_norms(part)
@@ -48,3 +49,11 @@ def test_fused_blocks_give_the_stock_derivatives(family, tmp_path):
     assert any("Norm" in name for name in fused) == (not family.startswith(("gemma", "gpt")))
     for found, wanted in zip(derivatives(part, weights), expected, strict=True):
         assert (found - wanted).norm() <= 1e-3 * wanted.norm()
+
+
+def test_a_fused_adapter_follows_a_layer_whose_product_is_replaced_later(tiny_checkpoint):
+    part, _ = adapted(tiny_checkpoint)
+    layer, states = part.block(0).mlp.up_proj, torch.ones(3, WIDTH)
+    before, product = layer(states), layer.base_layer.forward
+    layer.base_layer.forward = lambda rows: product(rows) + 1
+    torch.testing.assert_close(layer(states), before + 1)

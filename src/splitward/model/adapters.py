@@ -25,7 +25,7 @@ def make_trainable(tuning: AdapterSettings, *slices: Slice) -> Weights:
     weights: Weights = {}
     for part in slices:
         inject_adapter_in_model(lora_config(part.model, part.adapted, tuning), part.model)
-        if part.compute.is_accelerator:
+        if part.compute.is_accelerator or part.compute.dtype == torch.float32:
             fuse_adapters(part.model)
         weights |= {
             name: weight for name, weight in part.model.named_parameters() if weight.requires_grad

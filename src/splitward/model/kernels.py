@@ -1,4 +1,4 @@
-"""Quicker forms of a block's small operations, for a GPU, where they cost as much as its products.
+"""Quicker forms of a block's small operations, which on a GPU cost as much as its products.
 
 Each replaces the `forward` of a stock module, and gives the same result up to rounding.
 """
@@ -44,21 +44,25 @@ def _rms_norm(module: Any, eps: float, states: Tensor) -> Tensor:
 def fuse_adapters(model: nn.Module) -> None:
     """Add each LoRA update within its layer's product, and spare three passes over the result."""
     for module in model.modules():
-        if isinstance(module, LoraLinear):
-            base = module.base_layer
-            if type_before_parametrizations(base) in (nn.Linear, Conv1D) and "forward" not in vars(
-                base
-            ):
-                module.forward = partial(_adapted, module)  # type: ignore[method-assign]
+        base = module.base_layer if isinstance(module, LoraLinear) else None
+        if base and type_before_parametrizations(base) in (nn.Linear, Conv1D):
+            module.forward = partial(_adapted, module)
 
 
 def _adapted(layer: Any, states: Tensor) -> Tensor:
     base, name = layer.base_layer, "default"
+    if "forward" in vars(base):  # Its product is taken in another way, as in an offload.
+        return LoraLinear.forward(layer, states)
     weight = base.weight.T if layer.fan_in_fan_out else base.weight
     down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
     rows = states.flatten(0, -2).to(down.dtype)
     output: Tensor = _AdaptedProduct.apply(rows, weight, base.bias, down, up, layer.scaling[name])  # type: ignore[no-untyped-call]
     return output.view(*states.shape[:-1], -1)
+
+
+def _narrow(left: Tensor, right: Tensor) -> Tensor:
+    """A product of few columns. A CPU makes its transpose up to five times as fast."""
+    return (right.T @ left.T).T if left.is_cpu else left @ right
 
 
 class _AdaptedProduct(torch.autograd.Function):
@@ -78,7 +82,7 @@ class _AdaptedProduct(torch.autograd.Function):
         scale: float,
     ) -> Tensor:
         with torch.autocast(rows.device.type, enabled=False):
-            low = (rows @ down.T).mul_(scale)
+            low = _narrow(rows, down.T).mul_(scale)
             output = low @ up.T if bias is None else bias.addmm(low, up.T)
         context.scale = scale
         context.save_for_backward(rows, weight, down, up, low)
@@ -91,12 +95,12 @@ class _AdaptedProduct(torch.autograd.Function):
             # An attack differentiates this pass too, and the saved product has no graph.
             low = rows @ down.T * context.scale
         for_rows, _, _, for_down, for_up, _ = context.needs_input_grad
-        at_low = (gradient @ up).mul_(context.scale)
+        at_low = _narrow(gradient, up).mul_(context.scale)
         return (
             (at_low @ down).addmm_(gradient, weight) if for_rows else None,
             None,
             None,
             at_low.T @ rows if for_down else None,
-            gradient.T @ low if for_up else None,
+            _narrow(gradient.T, low) if for_up else None,
             None,
         )
