@@ -76,7 +76,7 @@ def main():
     args = parser.parse_args()
     rows = map(json.loads, args.data.read_text(encoding="utf-8").splitlines())
     rows = [row for row in rows if row["template_id"] % 2 == (args.half == "odd")]
-    finders = {"default": Detector().find, "names=cues": Detector(capitals=False).find}
+    finders = {"default": Detector().find, "names=cues": Detector(names="cues").find}
     if args.presidio:
         finders["with Presidio"] = Detector(presidio=args.presidio).find
         finders["Presidio alone"] = presidio_alone(args.presidio)

@@ -79,7 +79,7 @@ def test_a_card_is_parted_from_the_digits_after_it():
 def test_the_users_list_ignores_case_accents_and_spacing():
     terms = ["Zoë Ng", "project falcon", "王伟"]
     text = "ZOE  ng leads Project-falcon, not falconry; 请王伟来"
-    values = [value for _, value in found(text, terms=terms, capitals=False)]
+    values = [value for _, value in found(text, terms=terms, names="cues")]
     assert values == ["ZOE  ng", "Project-falcon", "王伟"]
 
 

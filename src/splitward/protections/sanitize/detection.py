@@ -1,226 +1,52 @@
-"""Find the identifiers in a text.
+"""Find the identifiers in texts, by every means, and resolve the overlaps of what is found.
 
-Those that have a shape are found by pattern, and confirmed by a checksum where they carry one.
-Names have none, and are found by the words before them, by capitals, by list or by model.
+Shapes, phrases and the user's list come first. What they leave is searched for names and places.
 """
 
-import ipaddress
-import unicodedata
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Self, cast
+import hashlib
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from importlib.metadata import version
+from typing import Self
 
 import regex
-from stdnum import iban, luhn
-from stdnum.us import ssn
 
 from splitward.data.reading import read_list
-from splitward.errors import InputError, needs_extra
+from splitward.protections.sanitize.capitals import ORDINARY as ORDINARY
+from splitward.protections.sanitize.capitals import names_by_capitals, names_by_cue, repeated_names
+from splitward.protections.sanitize.entities import choose_segments, decide_words, find_suspects
+from splitward.protections.sanitize.language import find_foreign
+from splitward.protections.sanitize.lexicon import PACKAGES, WordClass
 from splitward.protections.sanitize.options import (
-    LETTER,
     TOKEN,
     Detection,
     DetectorOptions,
     Findings,
     Kind,
+    Names,
     Passage,
     compile_pattern,
+    fold_token,
 )
-from splitward.protections.sanitize.values import AGE, DATES, MONEY, MONTHS, read_date
+from splitward.protections.sanitize.patterns import ANY_NUMBER as ANY_NUMBER
+from splitward.protections.sanitize.patterns import WITH_DIGITS, WITHOUT_DIGITS, Places
+from splitward.protections.sanitize.phrases import ALL_PATTERNS, QUANTITY
+from splitward.protections.sanitize.taggers import DEFAULT_MODEL, Presidio, Tagger
+from splitward.protections.sanitize.words import Word, read_words
 
-STREETS = (
-    "street|st|road|rd|avenue|ave|lane|ln|drive|dr|boulevard|blvd|court|ct|close|crescent|way|"
-    "place|square|terrace|row|mews|parade|walk|yard|wharf|hill|highway|parkway|circle|gardens"
-)
-_START, _END = r"(?<![A-Za-z\d])", r"(?![A-Za-z\d])"
-_GAP = r"[\p{Zs}\p{Pd}]"
-_MAIL = rf"[{LETTER}\d]"
-_DIGITS = r"\+?(?:\((?=\d{1,5}\)))?\d(?:[\p{Zs}\p{Pd}./()]{0,2}\d| - \d(?=\d\d))*+(?:x\d++)?"
-_CODE_PART = r"(?:[A-Za-z]*+\d[A-Za-z\d]*+|[A-Z]{1,8}+(?![A-Za-z]))"
-_STREET_WORD = r"\p{Lu}[\p{L}\p{M}'.-]{0,30}+"
-_LABELS = (
-    "mrn|record|chart|patient|client|member|account|acct|invoice|receipt|statement|order|case|"
-    "claim|policy|file|reference|ref|ticket|badge|serial|id|number|no|pin|code|cvv|cvc|passcode|"
-    "extension|ext|zip|postcode|licen[cs]e|passport|ending(?: in)?"
-)
-
-
-def _count_digits(text: str) -> int:
-    return sum(map(str.isdecimal, text))
-
-
-def _is_card(text: str) -> bool:
-    digits = "".join(filter(str.isdecimal, text))
-    return 12 <= len(digits) <= 19 and bool(luhn.is_valid(digits))
-
-
-def _is_iban(text: str) -> bool:
-    compact = "".join(text.split()).upper()
-    return len(compact) >= 15 and bool(iban.calc_check_digits(compact) == compact[2:4])
-
-
-def _is_ip(text: str) -> bool:
-    try:
-        ipaddress.ip_address(text)
-    except ValueError:
-        return False
-    return len(text) >= 7
-
-
-def _is_code(text: str) -> bool:
-    """Not a plain number, a dose such as 1000mg or a name such as COVID-19."""
-    return _count_digits(text) >= 4 and not regex.fullmatch(
-        r"[\d_/-]+(?:x\d+)?|[\d/-]{1,5}[a-zA-Z]{1,4}", text
-    )
-
-
-def _is_number(text: str) -> bool:
-    years = regex.fullmatch(r"(?:(?:19|20)\d\d\D{0,3}){2,}", text) and not text.isdecimal()
-    return _count_digits(text) >= 6 and not years
-
-
-@dataclass(frozen=True)
-class Pattern:
-    """A regular expression for one kind of identifier, and a test of what it matches."""
-
-    kind: Kind
-    source: str
-    valid: Callable[[str], object] = bool
-
-    def find(self, text: str) -> Iterator[tuple[int, int]]:
-        for match in _COMPILED[self.source].finditer(text):
-            value = match[0]
-            # These two are written in groups, so the pattern may have taken a group too many.
-            while self.kind in (Kind.IBAN, Kind.CARD) and " " in value and not self.valid(value):
-                value = value.rpartition(" ")[0]
-            if self.valid(value):
-                yield match.start(), match.start() + len(value)
-
-
-_MAILBOX = rf"[{_MAIL}._%+'-]"
-WITHOUT_DIGITS = (
-    Pattern(Kind.URL, r"(?i)(?:https?://|\bwww\.)[[!-~]--[<>\"]]*[A-Za-z0-9/]"),
-    Pattern(
-        Kind.EMAIL,
-        rf"(?<!{_MAILBOX})[._%+'-]*+\K{_MAILBOX}++@(?:[{_MAIL}-]++\.)+{LETTER}{{2,}}",
-    ),
-)
-# In order of precedence: each pattern sees only what those before it have left.
-WITH_DIGITS = (
-    Pattern(
-        Kind.IBAN,
-        rf"{_START}[A-Za-z]{{2}}[0-9]{{2}}(?:\p{{Zs}}?[A-Za-z0-9]{{4}}){{2,7}}"
-        rf"(?:\p{{Zs}}?[A-Za-z0-9]{{1,3}})?{_END}",
-        _is_iban,
-    ),
-    Pattern(Kind.IP, r"(?<![\d.])[0-9]{1,3}(?:\.[0-9]{1,3}){3}(?!\.?\d)", _is_ip),
-    Pattern(Kind.IP, rf"{_START}(?:[0-9a-fA-F]{{0,4}}:){{2,7}}[0-9a-fA-F]{{1,4}}{_END}", _is_ip),
-    Pattern(
-        Kind.CARD,
-        rf"(?<![A-Za-z\d+])(?:[0-9]{{12,19}}|[0-9]{{4}}(?:{_GAP}[0-9]{{4,6}}){{2,3}}"
-        rf"(?:{_GAP}[0-9]{{1,3}})?)(?!\p{{Pd}}?[A-Za-z\d])",
-        _is_card,
-    ),
-    Pattern(Kind.SSN, r"(?<!\d[ -]?)[0-9]{3}-[0-9]{2}-[0-9]{4}(?!-?\d)", ssn.is_valid),
-    *(Pattern(Kind.DATE, source, read_date) for source in DATES),
-    Pattern(Kind.MONEY, MONEY),
-    Pattern(Kind.AGE, AGE),
-    Pattern(Kind.CODE, rf"{_START}{_CODE_PART}(?:[-_/]{_CODE_PART})*+", _is_code),
-    Pattern(Kind.NUMBER, _DIGITS, _is_number),
-    Pattern(
-        Kind.ADDRESS,
-        rf"\b\d{{1,5}}[A-Za-z]?,? (?:(?:{_STREET_WORD}|\d+(?:st|nd|rd|th)) ){{1,4}}(?i:{STREETS})\b"
-        rf"|(?i:\b\d{{1,5}} \p{{L}}++ (?:street|road|avenue|lane|boulevard)\b)"
-        r"|(?i:\b\p{L}{1,30}(?:stra(?:ss|ß)e|str\.|straat|weg|gasse|platz|gade|gatan|vej|veien|"
-        r"vägen|katu|tie) \d{1,4}\b)"
-        rf"|\b(?:\d{{1,4}},? )?(?:[Rr]ue|Via|Calle|Rua|Avenida|Avda\.|ul\.) (?:\p{{Ll}}{{2,5}} )?"
-        rf"(?:{_STREET_WORD} ?){{1,4}}\d{{0,4}}"
-        r"|(?i:\b(?:apt|apartment|suite|unit|flat|box)\.? #?\K\d{1,5}[a-z]?\b)"
-        r"|\p{Han}{2,4}[路街巷道]\d{1,5}[号號]",
-    ),
-    Pattern(
-        Kind.SHORT,
-        r"(?<![\d.,])\b\d{5}\b(?![.,]?\d)"
-        r"|\b[A-Z]{1,2}\d[A-Z\d]? \d[A-Z]{2}\b|\b[A-Z]\d[A-Z] \d[A-Z]\d\b"
-        rf"|(?i:\b(?:{_LABELS})(?: is| was)?[.:#\s]{{1,4}}|#)\K[A-Za-z-]{{0,4}}\d\d[\d-]*\d\b"
-        r"(?: [A-Z]{2}\b| \d+\b)?",
-    ),
-)
-ANY_NUMBER = Pattern(Kind.SHORT, r"\d(?:[.,:/-]?\d){2,}")
-_COMPILED = {
-    pattern.source: compile_pattern(pattern.source)
-    for pattern in (*WITHOUT_DIGITS, *WITH_DIGITS, ANY_NUMBER)
-}
-
-
-Places = Iterator[tuple[int, int]]
-
-_TITLES = "mr|mrs|ms|mx|miss|dr|prof|professor|sir|herr|frau|mme|sr|sra|señor|señora"
-_FUNCTION_WORDS = """
-    a about after all also am an and any are as ask at be because before both but by call can could
-    dear did does for from give had has have hello her here hi his how i if in is it its just let
-    my no not now of ok okay on only or our please send she should since so tell thank thanks that
-    the their then there these they this those to until was we were what when where which while who
-    whose why with would yes you your doctor nurse patient
-    monday tuesday wednesday thursday friday saturday sunday
-"""
-ORDINARY = frozenset(f"{_FUNCTION_WORDS}|{_TITLES}|{STREETS}".replace("|", " ").split())
-"""Words that are no name, even with a capital, unless a title or the user's list says so."""
-_MONTHS = frozenset(MONTHS)
-
-_WORD = rf"(?:\p{{Lu}}['\u2019](?=\p{{Lu}}))?{LETTER}++(?:-{LETTER}++)*+"
-_CAPITALISED = rf"(?=\p{{Lu}}){_WORD}"
-_RUN = rf"{_CAPITALISED}(?:(?:(?<=\b\p{{Lu}})\.)? (?:(?:van|von|de|da|del|bin) )?{_CAPITALISED})*+"
-_AFTER_TITLE = compile_pattern(rf"\b(?i:{_TITLES})\b\.? \K{_RUN}")
-_INTRODUCED = compile_pattern(
-    rf"(?i:\b(?:name(?: is|['\u2019]s|:)|named)\s{{1,2}})\K{_WORD}(?:\.? {_WORD}){{0,2}}"
-    rf"|(?i:\b(?:this is|I am|I['\u2019]m|dear|hi|hello|regards|sincerely),?\s)\K{_RUN}"
-)
-_CHINESE = compile_pattern(
-    r"(?:我叫|名叫|姓名[:\uff1a] ?)\K\p{Han}{2,3}|\p{Han}{1,3}(?=先生|女士|さん)"
-)
-_RUNS = compile_pattern(rf"(?<![\p{{Ll}}\p{{Lu}}\p{{M}}\d]){_RUN}")
-_OPENS_SENTENCE = compile_pattern(r"(?<=(?:^|(?<!\bSt)[.!?\n]|:\s)[\s\"'\u201c\u2018(*>-]{0,6})")
-# A word that is followed by none, as in an address or a signature, opens no sentence.
-_ENDS_LINE = compile_pattern(r"[ ,]*(?:\r?\n|\x00)")
-_NUMBER_BEFORE = compile_pattern(r"(?<=(?<![\w.,:/$-])(\d{1,4}) )")
-_NUMBER_AFTER = compile_pattern(r" (\d{1,4})(?![\w%]|[.,:/-]\d)")
-_WORDS = compile_pattern(_WORD)
+VERSION = 1
+"""Of the rules. Raise it when they change, so that stored findings are not used again."""
 _TOKENS = compile_pattern(TOKEN)
-
-
-def names_by_cue(text: str) -> Places:
-    """Find the names that follow a title or an introduction."""
-    for match in (*_AFTER_TITLE.finditer(text), *_CHINESE.finditer(text)):
-        yield match.span()
-    for match in _INTRODUCED.finditer(text):
-        for word in _WORDS.finditer(text, *match.span()):
-            if word[0].lower() in ORDINARY:
-                break
-            yield word.span()
-
-
-def names_by_capitals(text: str) -> Places:
-    """Find every capitalised word that does not open a sentence alone. Places count too."""
-    for run in _RUNS.finditer(text):
-        words = [w for w in _WORDS.finditer(text, *run.span()) if w[0].lower() not in ORDINARY]
-        if len(words) == 1:
-            word = words[0]
-            acronym = word[0].isupper() and len(word[0]) <= 4
-            opens = _OPENS_SENTENCE.match(text, word.start())
-            if acronym or word[0] in _MONTHS or (opens and not _ENDS_LINE.match(text, word.end())):
-                continue
-        yield from (word.span() for word in words)
-        # A number that touches a name is often a house's.
-        beside = _NUMBER_BEFORE.match(text, run.start()), _NUMBER_AFTER.match(text, run.end())
-        yield from (number.span(1) for number in beside if number and words)
-
-
-def repeated_names(text: str, names: Iterable[str]) -> Places:
-    """Find the words of `names`, wherever else they stand in the text."""
-    known = {word for name in names for word in _WORDS.findall(name) if len(word) > 2}
-    if known:
-        yield from (word.span() for word in _WORDS.finditer(text) if word[0] in known)
+_TAKEN = "\x00"
+_DIGIT = regex.compile(r"\d")
+_FREE = regex.compile(r"[\p{L}\p{N}](?:[^\x00]*[\p{L}\p{M}\p{N}])?")
+_NEED_DIGITS = frozenset({*WITH_DIGITS, QUANTITY, ANY_NUMBER})
+_ROLES = frozenset({"", "system", "user", "assistant", "tool", "prompt", "response", "text"})
+_WITHOUT_MODEL = 0.04
+"""The probability of a name that is assumed of every word, where there is no model."""
+_AT_ONCE = 2000
+_LONGEST_NAME, _LEAST_COLUMN = 5, 5
 
 
 class Terms:
@@ -233,7 +59,7 @@ class Terms:
 
     def add(self, entries: Iterable[str]) -> None:
         for entry in entries:
-            if tokens := tuple(map(_fold, _TOKENS.findall(entry))):
+            if tokens := tuple(map(fold_token, _TOKENS.findall(entry))):
                 self._entries.add(tokens)
                 self._lengths.setdefault(tokens[0], set()).add(len(tokens))
 
@@ -244,7 +70,7 @@ class Terms:
         if not self._entries:
             return
         tokens = list(_TOKENS.finditer(text))
-        folded = tuple(_fold(token[0]) for token in tokens)
+        folded = tuple(fold_token(token[0]) for token in tokens)
         for index, first in enumerate(folded):
             for length in sorted(self._lengths.get(first, ()), reverse=True):
                 if (
@@ -255,56 +81,16 @@ class Terms:
                     break
 
 
-def _fold(token: str) -> str:
-    if token.isascii():
-        return token.lower()
-    parts = unicodedata.normalize("NFKD", token.casefold())
-    return "".join(part for part in parts if not unicodedata.combining(part))
-
-
-class Presidio:
-    """People, places and organisations, as Presidio finds them with an installed spaCy model."""
-
-    _ENTITIES = ("PERSON", "LOCATION", "ORGANIZATION")
-    _LONGEST = 100_000  # spaCy's memory grows with the length of a text
-
-    def __init__(self, model: str) -> None:
-        with needs_extra("presidio", "Presidio"):
-            import spacy
-            from presidio_analyzer.nlp_engine import SpacyNlpEngine
-            from presidio_analyzer.predefined_recognizers import SpacyRecognizer
-        try:
-            # Loaded here, since Presidio itself would fetch and install a model that is missing.
-            pipeline = spacy.load(model, exclude=["parser"])
-        except OSError:
-            raise InputError(
-                f"there is no spaCy model {model!r}: python -m spacy download en_core_web_lg"
-            ) from None
-        self._language = str(pipeline.lang)
-        self._engine = SpacyNlpEngine()
-        cast(Any, self._engine).nlp = {self._language: pipeline}
-        self._recogniser = SpacyRecognizer(self._language, list(self._ENTITIES))
-
-    def find(self, text: str) -> Places:
-        for start in range(0, len(text), self._LONGEST):
-            piece = text[start : start + self._LONGEST + 200]
-            artifacts = self._engine.process_text(piece, self._language)
-            for found in self._recogniser.analyze(piece, list(self._ENTITIES), artifacts):
-                yield start + found.start, start + found.end
-
-
-_TAKEN = "\x00"
-_DIGIT = regex.compile(r"\d")
-_FREE = regex.compile(r"[\p{L}\p{N}](?:[^\x00]*[\p{L}\p{M}\p{N}])?")
-
-
 class Detector:
-    """Finds the identifiers in a text, by every means, and resolves their overlaps.
+    """Finds the identifiers in texts. `from_options` builds the one that users get.
 
     Args:
+        names: How names are found. `models` and `lists` also find what only words give away,
+            such as a date that is spelled out.
         terms: The user's own names and terms.
-        capitals: Take any capitalised word for a name, not only one after a title or greeting.
         every_number: Take every number of three digits or more for an identifier.
+        ner: The model of `names="models"`, in place of the default: a hub name or a folder.
+        any_language: Go on with text that is not in English. A model of one's own implies it.
         presidio: The name of a spaCy model with which Presidio also finds names.
         keep: Kinds to leave alone.
     """
@@ -312,55 +98,195 @@ class Detector:
     def __init__(
         self,
         *,
+        names: Names = "capitals",
         terms: Iterable[str] = (),
-        capitals: bool = True,
         every_number: bool = False,
+        ner: str | None = None,
+        any_language: bool = False,
         presidio: str | None = None,
         keep: Collection[Kind] = (),
     ) -> None:
-        self.terms, self._capitals, self._keep = Terms(terms), capitals, keep
-        self._with_digits = (*WITH_DIGITS, ANY_NUMBER) if every_number else WITH_DIGITS
+        self.terms, self._names, self._keep = Terms(terms), names, keep
+        self._by_lists = names in ("models", "lists")
+        self._patterns = ALL_PATTERNS if self._by_lists else (*WITHOUT_DIGITS, *WITH_DIGITS)
+        self._patterns += (ANY_NUMBER,) * every_number
+        self.tagger = Tagger(ner or DEFAULT_MODEL) if names == "models" else None
+        self._any_language = any_language or bool(ner)
         self._presidio = Presidio(presidio) if presidio else None
+        self._choices = (names, every_number, self._any_language, presidio, sorted(keep))
 
     @classmethod
     def from_options(cls, options: DetectorOptions) -> Self:
         """Build the detector that a user asked for, reading their list of terms."""
         return cls(
+            names=options.names,
             terms=read_list(options.terms) if options.terms else (),
-            capitals=options.names == "capitals",
             every_number=options.every_number,
+            ner=options.ner,
+            any_language=options.any_language,
             presidio=options.presidio,
             keep={Kind(kind) for kind in options.keep.split("/") if kind},
         )
 
-    def find_all(self, passages: Sequence[Passage]) -> list[Findings]:
-        """Search many passages at once, and each distinct one only once."""
-        found = {passage: Findings(self.find(passage.text), []) for passage in set(passages)}
-        return [found[passage] for passage in passages]
+    @property
+    def fingerprint(self) -> str:
+        """A digest of all that its findings depend on. It loads no model."""
+        lists = [version(package) for package in PACKAGES if self._by_lists]
+        parts = (
+            VERSION,
+            self._choices,
+            list(self.terms),
+            lists,
+            self.tagger and self.tagger.revision,
+        )
+        return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
     def find(self, text: str) -> list[Detection]:
-        """Disjoint spans in order. Where two finds overlap, the later keeps what is left of it."""
+        """Find the identifiers in one text, as disjoint spans in order."""
+        return self.find_all([Passage(text)])[0].identifiers
+
+    def find_all(self, passages: Sequence[Passage]) -> list[Findings]:
+        """Search many passages at once, and each distinct one only once.
+
+        Raises:
+            InputError: The model cannot be loaded, or too much of the text is not in English.
+        """
+        distinct = list(dict.fromkeys(passages))
+        if not self._by_lists:
+            found = {passage: self._find_by_capitals(passage.text) for passage in distinct}
+            return [found[passage] for passage in passages]
+        foreign = find_foreign({passage.text for passage in distinct}, allowed=self._any_language)
+        found = {}
+        for start in range(0, len(distinct), _AT_ONCE):
+            some = distinct[start : start + _AT_ONCE]
+            found.update(zip(some, self._find_by_lists(some, foreign), strict=True))
+        return [found[passage] for passage in passages]
+
+    def _match_patterns(self, text: str) -> tuple[list[Detection], str]:
+        """What patterns and the user's list find, and the text with all that they took blanked."""
         spans: list[Detection] = []
-        rest = text
-        for pattern in WITHOUT_DIGITS + (self._with_digits if _DIGIT.search(text) else ()):
+        rest, digits = text, _DIGIT.search(text)
+        quantities = self._by_lists and ANY_NUMBER not in self._patterns
+        for pattern in self._patterns:
+            if (pattern in _NEED_DIGITS and not digits) or (pattern is QUANTITY and not quantities):
+                continue
             if found := [Detection(*place, pattern.kind) for place in pattern.find(rest)]:
-                spans += found
+                spans += found * (pattern is not QUANTITY)
                 rest = _blank(rest, found)
+        return sorted(spans), rest
+
+    def _resolve(
+        self, text: str, shaped: list[Detection], rest: str, named: list[Detection]
+    ) -> list[Detection]:
+        """Where two finds overlap, the later keeps what is left of it."""
         # The user's list applies even inside a kind that is kept.
-        spans = sorted(span for span in spans if span.kind not in self._keep)
+        spans = [span for span in shaped if span.kind not in self._keep]
         listed = _claim(_blank(text, spans), self.terms.find(text), Kind.TERM)
-        spans += listed
-        if Kind.NAME not in self._keep:
-            spans += _claim(_blank(rest, listed), self._names(text, rest), Kind.NAME)
+        spans, rest = spans + listed, _blank(rest, listed)
+        if self._presidio:
+            named = named + [Detection(*place, Kind.NAME) for place in self._presidio.find(text)]
+        for kind in (Kind.ADDRESS, Kind.NAME, Kind.PLACE, Kind.ORGANISATION, Kind.SHORT):
+            own = sorted(span for span in named if span.kind is kind)
+            claimed = _claim(rest, (span[:2] for span in own), kind)
+            rest = _blank(rest, claimed)
+            if kind not in self._keep:
+                sure = {span.start: span.confidence for span in own}
+                spans += [span._replace(confidence=sure.get(span.start, 1.0)) for span in claimed]
         return sorted(spans)
 
-    def _names(self, text: str, rest: str) -> list[tuple[int, int]]:
+    def _find_by_capitals(self, text: str) -> Findings:
+        shaped, rest = self._match_patterns(text)
         places = list(names_by_cue(rest))
-        if self._capitals:
+        if self._names == "capitals":
             places += names_by_capitals(rest)
-        if self._presidio:
-            places += self._presidio.find(text)
-        return [*places, *repeated_names(rest, (rest[start:end] for start, end in places))]
+        places += repeated_names(rest, [rest[start:end] for start, end in places])
+        named = [Detection(*place, Kind.NAME) for place in places]
+        return Findings(self._resolve(text, shaped, rest, named), [])
+
+    def _find_by_lists(self, passages: Sequence[Passage], foreign: set[str]) -> Iterator[Findings]:
+        # A column's name labels its value as a key does.
+        texts = [
+            text if field.lower() in _ROLES else f'{{"{field}": "{text}' for text, field in passages
+        ]
+        matched = [self._match_patterns(text) for text in texts]
+        words = [_words_left(text, *found) for text, found in zip(texts, matched, strict=True)]
+        abroad = [passage.text in foreign for passage in passages]
+        self._score(texts, words, abroad)
+        for own, is_foreign in zip(words, abroad, strict=True):
+            for word in own if is_foreign else ():
+                _read_as_foreign(word, trust_model=self._any_language)
+        named = [decide_words(text, own) for text, own in zip(texts, words, strict=True)]
+        shifts = [len(text) - len(own.text) for text, own in zip(texts, passages, strict=True)]
+        values = [[w for w in own if w.start >= at] for own, at in zip(words, shifts, strict=True)]
+        for index in _find_name_columns(passages, values):
+            named[index].append(Detection(values[index][0].start, values[index][-1].end, Kind.NAME))
+        for index, (shaped, rest) in enumerate(matched):
+            spans = self._resolve(texts[index], shaped, rest, named[index])
+            left = _blank(texts[index], spans)
+            suspects = [span for span in find_suspects(words[index]) if left[span.start] != _TAKEN]
+            yield Findings(_shift(spans, shifts[index]), _shift(suspects, shifts[index]))
+
+    def _score(self, texts: list[str], words: list[list[Word]], whole: list[bool]) -> None:
+        """Give each word the model's probabilities."""
+        if not self.tagger:
+            for word in (word for own in words for word in own):
+                word.person = _WITHOUT_MODEL * (word.capital or word.sort is not WordClass.EITHER)
+            return
+        readers: dict[str, list[tuple[int, list[Word]]]] = defaultdict(list)
+        for text, own, is_whole in zip(texts, words, whole, strict=True):
+            starts = [word.start for word in own]
+            for start, end in choose_segments(text, own, whole=is_whole):
+                inside = own[bisect_left(starts, start) : bisect_left(starts, end)]
+                readers[text[start:end]].append((start, inside))
+        for scores, places in zip(self.tagger.tag(list(readers)), readers.values(), strict=True):
+            for start, inside in places:
+                for word in inside:
+                    row = scores[word.start - start].tolist()
+                    word.person, word.place, word.organisation, word.number, word.other = row
+
+
+def _words_left(text: str, shaped: list[Detection], rest: str) -> list[Word]:
+    """The words that no pattern took, and those that it took which may be part of an address."""
+    words = read_words(text)
+    starts = [word.start for word in words]
+    for word in words:
+        word.kind = None if rest[word.start] == _TAKEN else word.kind
+    for start, end, kind, _ in shaped:
+        if kind in (Kind.ADDRESS, Kind.SHORT, Kind.NUMBER) or (kind, end - start) == (Kind.DATE, 4):
+            for word in words[bisect_left(starts, start) : bisect_left(starts, end)]:
+                word.kind = kind
+    return [word for word in words if word.kind or rest[word.end - 1] != _TAKEN]
+
+
+def _read_as_foreign(word: Word, *, trust_model: bool) -> None:
+    """English lists cannot tell a foreign word from a name: ask the model, or take it for one."""
+    if word.sort in (WordClass.UNKNOWN, WordClass.NAME, WordClass.SCRIPT):
+        if trust_model and word.entity < 0.3:
+            word.sort = WordClass.COMMON
+        elif word.sort is not WordClass.SCRIPT and not trust_model:
+            word.kind = word.kind or Kind.NAME
+
+
+def _find_name_columns(passages: Sequence[Passage], words: list[list[Word]]) -> Iterator[int]:
+    """Find the short values of each field in which most values are names and nothing else."""
+    fields: dict[str, list[int]] = defaultdict(list)
+    for index, passage in enumerate(passages):
+        fields[passage.field].append(index)
+    for field, column in fields.items():
+        short = [
+            index
+            for index in column
+            if 0 < len(words[index]) <= _LONGEST_NAME
+            and regex.fullmatch(r"[\p{L}\p{M}\s.,'\u2019-]+", passages[index].text)
+        ]
+        names = sum(all(word.kind is Kind.NAME for word in words[index]) for index in short)
+        if field and names >= max(_LEAST_COLUMN, 0.6 * len(column)):
+            yield from (i for i in short if any(w.sort is not WordClass.GRAMMAR for w in words[i]))
+
+
+def _shift(spans: list[Detection], by: int) -> list[Detection]:
+    inside = (span for span in spans if span.end > by)
+    return [span._replace(start=max(0, span.start - by), end=span.end - by) for span in inside]
 
 
 def _blank(text: str, spans: Iterable[Detection]) -> str:

@@ -1,11 +1,12 @@
 """The kinds of identifier, and what users choose about finding them. It is light to import."""
 
+import unicodedata
 from enum import StrEnum
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple, Self
 
 import regex
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from splitward.settings import Strict
 
@@ -59,6 +60,14 @@ def compile_pattern(source: str) -> regex.Pattern[str]:
     )
 
 
+def fold_token(token: str) -> str:
+    """Drop a word's case and accents."""
+    if token.isascii():
+        return token.lower()
+    parts = unicodedata.normalize("NFKD", token.casefold())
+    return "".join(part for part in parts if not unicodedata.combining(part))
+
+
 class Detection(NamedTuple):
     """An identifier's place in a text, and its kind."""
 
@@ -84,6 +93,9 @@ class Findings(NamedTuple):
     """Too doubtful to replace, but worth a person's look."""
 
 
+Names = Literal["models", "lists", "capitals", "cues"]
+
+
 class DetectorOptions(Strict):
     """What counts as an identifier, as a SPEC's options or as flags."""
 
@@ -94,12 +106,17 @@ class DetectorOptions(Strict):
         default=None, description="Also find names with Presidio and this spaCy model."
     )
     keep: str = Field(default="", description="Kinds to leave as they are, such as money/age.")
-    names: str = Field(
+    names: Names = Field(
         default="capitals",
-        pattern="^(capitals|cues)$",
-        description="capitals: any capitalised word is a name. cues: only after Mr, 'I am'...",
+        description="How names are found. models: a model with word lists. lists: no model. "
+        "capitals: any capitalised word. cues: only after Mr, 'I am'...",
     )
-
+    ner: str | None = Field(
+        default=None, description="Your own model of named entities: a hub name or a folder."
+    )
+    any_language: bool = Field(
+        default=False, description="Go on with text that is not in English, and miss more in it."
+    )
     every_number: bool = Field(
         default=False, description="Replace all numbers of three digits or more, even doses."
     )
@@ -109,6 +126,18 @@ class DetectorOptions(Strict):
     def _from_anywhere(cls, terms: Path | None) -> Path | None:
         """A run and a plan store the path, and may be used from another folder."""
         return terms and terms.expanduser().absolute()
+
+    @field_validator("ner")
+    @classmethod
+    def _folder_from_anywhere(cls, ner: str | None) -> str | None:
+        folder = Path(ner or "").expanduser()
+        return str(folder.absolute()) if ner and folder.is_dir() else ner
+
+    @model_validator(mode="after")
+    def _model_is_used(self) -> Self:
+        if self.ner and self.names != "models":
+            raise ValueError(f"names={self.names} uses no model, so leave out ner")
+        return self
 
     @field_validator("keep")
     @classmethod
