@@ -65,9 +65,9 @@ def measure_coverage(records: Iterable[Record], detect: Detect) -> Coverage:
         rest = []
         for text in record.texts:
             spans = detect(text)
-            result.found.update(kind for _, _, kind in spans)
+            result.found.update(span.kind for span in spans)
             suspects.update(each.text for each in finder.find(text))
-            edges = [0, *(at for start, end, _ in spans for at in (start, end)), len(text)]
+            edges = [0, *(at for span in spans for at in span[:2]), len(text)]
             rest += [text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
         left = Sought(suspects).within("\x00".join(rest))
         result.missed.update(sorted(left))
