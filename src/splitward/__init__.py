@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from splitward.auditing.planning import plan as plan
     from splitward.auditing.recorded import audit_transcript as audit_transcript
     from splitward.client.consent import Remote as Remote
+    from splitward.client.estimates.costs import Estimate as Estimate
     from splitward.client.evaluate import Evaluation as Evaluation
     from splitward.client.evaluate import evaluate as evaluate
     from splitward.client.export import export as export
@@ -44,6 +45,10 @@ if TYPE_CHECKING:
     from splitward.protections.mixins import TrunkInputMixin as TrunkInputMixin
     from splitward.protections.mixins import WarmUpMixin as WarmUpMixin
     from splitward.report.format import Report as Report
+    from splitward.routes.comparison import Routes as Routes
+    from splitward.routes.comparison import compare_routes as compare_routes
+    from splitward.routes.options import RouteOptions as RouteOptions
+    from splitward.routes.recommendation import Route as Route
     from splitward.server.serving import serve as serve
     from splitward.settings import Cut as Cut
     from splitward.settings import RunOptions as RunOptions
@@ -62,6 +67,7 @@ _HOMES = {
     "Columns": "data.records",
     "Crossing": "protections.crossing",
     "Cut": "settings",
+    "Estimate": "client.estimates.costs",
     "Evaluation": "client.evaluate",
     "GradientMixin": "protections.mixins",
     "Guess": "attacks.sequences",
@@ -75,6 +81,9 @@ _HOMES = {
     "Protection": "protections.base",
     "Remote": "client.consent",
     "Report": "report.format",
+    "Route": "routes.recommendation",
+    "RouteOptions": "routes.options",
+    "Routes": "routes.comparison",
     "RunContext": "protections.base",
     "RunOptions": "settings",
     "Sampling": "settings",
@@ -90,6 +99,7 @@ _HOMES = {
     "attack_transcript": "attacks.recovery",
     "audit": "auditing.audit",
     "audit_transcript": "auditing.recorded",
+    "compare_routes": "routes.comparison",
     "evaluate": "client.evaluate",
     "export": "client.export",
     "generate": "client.generate",

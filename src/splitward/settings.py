@@ -207,6 +207,29 @@ class TrainSettings(AdapterSettings):
         return filled if self.steps else min(filled, ceil(self.epochs) * records)
 
 
+class AssumedSpeeds(Strict):
+    """What an estimate takes for granted of what it cannot time."""
+
+    server_tflops: float = Field(
+        default=20, ge=1e-6, description="The rate of a server's matrix products, in TFLOP/s."
+    )
+    link_mbps: float = Field(default=100, ge=1e-6, description="The link each way, in Mbit/s.")
+    round_trip_ms: float = Field(default=30, ge=0, le=1e9, description="The link's round trip.")
+    disk_mbps: float = Field(
+        default=500, ge=1e-6, description="How fast this machine's disk is read, in MB/s."
+    )
+
+    @property
+    def server(self) -> str:
+        """What is assumed of a server, in words."""
+        link = f"{self.link_mbps:g} Mbit/s with a round trip of {self.round_trip_ms:g} ms"
+        return f"{self.server_tflops:g} TFLOP/s on a server, and a link of {link}"
+
+    def link_seconds(self, size: float) -> float:
+        """How long this many bytes take to cross one way."""
+        return 8 * size / (1e6 * self.link_mbps)
+
+
 class Sampling(Strict):
     """How an answer's tokens are chosen, and where it ends. By default it takes the likeliest.
 

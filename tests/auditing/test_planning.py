@@ -6,7 +6,8 @@ from rich.console import Console
 from splitward.attacks.recovery import REGISTRY as ATTACKS
 from splitward.auditing import planning, record
 from splitward.auditing.options import PlanOptions
-from splitward.auditing.planning import print_plan, registered_ladders
+from splitward.auditing.plan_summary import print_plan
+from splitward.auditing.screening import registered_ladders
 from splitward.data.reading import read_records
 from splitward.errors import InputError
 from splitward.methods import Channel
@@ -14,7 +15,9 @@ from splitward.plan_file import Fingerprint, Plan
 from splitward.protections.base import Protection
 from splitward.protections.mixins import GradientMixin
 from splitward.protections.pad import Pad
+from splitward.protections.sanitize.protection import Sanitize
 from splitward.protections.stack import REGISTRY as PROTECTIONS
+from splitward.routes.comparison import compare_routes
 from splitward.schemes.opening import scheme_of
 from splitward.settings import Cut, Strict, TrainSettings
 
@@ -97,11 +100,18 @@ def test_the_weakest_pair_that_holds_is_confirmed_on_fresh_records(search, tmp_p
     )
     assert plan.data == Fingerprint(read_records(tmp_path / "data.jsonl")).hex()
     assert sent[False] and sent[True] and not sent[False] & sent[True]
-    assert text.strip().startswith("PLAN") and 0 < planned.estimate.compute_share < 1
+    assert text.strip().startswith("PLAN")
+    audited, path = plan.completing(TrainSettings()), tmp_path / "plan/plan.json"
+    with monkeypatch.context() as patch:
+        patch.setitem(PROTECTIONS.methods, "sanitize", Sanitize)  # Another route has it.
+        found = compare_routes(tmp_path / "data.jsonl", settings=audited, plan=path)
+    route = found.route("plan")
+    assert route.obstacle is None and route.command.endswith(f"--plan {path}")
+    assert route.estimate.tokens == found.steps * 4 * 72  # The plan pads.
 
     planned, text = search(untuned=0.1)
     assert planned.plan is None and not (tmp_path / "plan/plan.json").exists()
-    assert "no better than the untuned model" in text and "What would do" in text
+    assert "no better than the untuned model" in text and "--guard identifiers" in text
 
 
 def test_a_class_that_is_not_installed_can_be_planned(search):

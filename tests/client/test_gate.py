@@ -73,9 +73,8 @@ class Site:
             trials=[None, trial], setup=config.summarize(), data=summary, guards="text", budget=0.05
         )
         self.monkeypatch.setattr(planning, "_audit", lambda *_: report)
-        self.monkeypatch.setattr(planning, "estimate_resources", lambda *_: None)
         candidate = TrialSpec(Cut(head=1, tail=1), parse_protections(spec))
-        nothing = planning.Planned(None, None, None, [], [], None, "")
+        nothing = planning.Planned(None, None, None, [], [])
         found = planning._confirm(candidate, None, config, sample, None, nothing)
         found.plan.save(self.file)
         return found.plan

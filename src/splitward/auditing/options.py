@@ -144,7 +144,9 @@ class PlanOptions(SharedOptions):
     """
 
     minutes: float = Field(
-        default=8, gt=0, description="About how long to take. A trial that has begun is finished."
+        default=8,
+        ge=0,
+        description="About how long to search; 0 for none. A trial that has begun is finished.",
     )
     max_leak: float = Field(
         default=DEFAULT_BUDGET,

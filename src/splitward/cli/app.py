@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand, TyperGroup, TyperOption
 
-from splitward.cli import attack, audit, data, server, swarm, train
+from splitward.cli import attack, audit, data, plan, server, swarm, train
 from splitward.terminal import guard_output
 
 _COMMANDS: dict[str, Callable[..., None]] = {
@@ -20,7 +20,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "identifiers": data.identifiers_command,
     "membership": audit.membership_command,
     "methods": audit.methods_command,
-    "plan": audit.plan_command,
+    "plan": plan.plan_command,
     "preview": data.preview_command,
     "serve": server.serve_command,
     "statement": train.statement_command,

@@ -1,4 +1,4 @@
-"""The commands that measure a leak: audit, plan, membership and trace-inversion; and methods."""
+"""The commands that measure a leak: audit, membership and trace-inversion; and methods."""
 
 import json
 import sys
@@ -11,7 +11,7 @@ import typer
 from rich.table import Table
 from rich.text import Text
 
-from splitward.auditing.options import AuditOptions, PlanOptions, SharedOptions
+from splitward.auditing.options import AuditOptions, SharedOptions
 from splitward.cli.console import Console, trial_bars
 from splitward.cli.options import (
     AsJson,
@@ -50,7 +50,7 @@ Aux = Annotated[
 ]
 
 
-def _check_audit_flags(
+def check_audit_flags(
     data: Path | None,
     columns: Columns,
     settings: TrainSettings,
@@ -102,7 +102,7 @@ def audit_command(
             "a transcript has its own cut and protection; leave out --cut and --protect"
         )
     cuts = [Cut.parse(text) for text in cut or ()]
-    _check_audit_flags(
+    check_audit_flags(
         data,
         columns,
         settings,
@@ -135,43 +135,6 @@ def audit_command(
     if any(trial.failed for trial in report.trials):
         raise typer.Exit(1)
     if options.max_leak and not report.passed:
-        raise typer.Exit(OVER_BUDGET)
-
-
-@flags_from(TrainSettings, "settings", "Training")
-@flags_from(PlanOptions, "options", "Searching")
-@column_flags
-def plan_command(
-    columns: Columns,
-    settings: TrainSettings,
-    options: PlanOptions,
-    data: OptionalData = None,
-    out: Annotated[Path, typer.Option(help="The folder for plan and reports.")] = Path("plan"),
-    cut: Cuts = None,
-    protect: Protect = None,
-    aux: Aux = None,
-    config: ConfigFile = None,
-) -> None:
-    """Search for a cut and a protection that keep within a leak budget, and write the plan."""
-    cuts = [Cut.parse(text) for text in cut or ()]
-    _check_audit_flags(data, columns, settings, options, out, inputs=[aux], protect=protect)
-
-    from splitward.auditing.planning import plan, print_plan
-
-    with trial_bars() as progress:
-        planned = plan(
-            data,
-            out,
-            settings=settings,
-            options=options,
-            cuts=cuts,
-            protect=protect or (),
-            columns=columns,
-            aux=aux,
-            progress=progress,
-        )
-    print_plan(planned, Console(), out)
-    if "max_leak" in options.model_fields_set and not planned.plan:
         raise typer.Exit(OVER_BUDGET)
 
 

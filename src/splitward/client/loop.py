@@ -25,9 +25,9 @@ from splitward.wire.transport import log_if_slow
 
 log = logging.getLogger(__name__)
 
-_CHECKPOINT_SECONDS = 30
+CHECKPOINT_SECONDS = 30
 # Checkpoints cross the link too. Keep them to a twentieth of the time.
-_WORK_PER_CHECKPOINT = 20
+WORK_PER_CHECKPOINT = 20
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class TrainingLoop:
         self._message_log, self._before_sending = message_log, before_sending
         self._checked: CheckedTrunk | None = None
         self._unlogged: StepResult | None = None
-        self._checkpoint_due = time.monotonic() + _CHECKPOINT_SECONDS
+        self._checkpoint_due = time.monotonic() + CHECKPOINT_SECONDS
         self._saved_step = self._good_step = 0
         self._resumed, self._broken_tries = resumed, 0
         self._schedule = None if options.check_share == 0 else CheckSchedule(options.check_share)
@@ -230,7 +230,7 @@ class TrainingLoop:
             self._saved_step = session.step
             self._accept_if_checked()
             cost = time.monotonic() - started
-            self._checkpoint_due = started + max(_CHECKPOINT_SECONDS, _WORK_PER_CHECKPOINT * cost)
+            self._checkpoint_due = started + max(CHECKPOINT_SECONDS, WORK_PER_CHECKPOINT * cost)
         sent = sum(connection.traffic.sent for connection in self._connections)
         received = sum(connection.traffic.received for connection in self._connections)
         self._progress(Progress(result, total, self.eval_loss, sent, received))

@@ -262,6 +262,10 @@ class RunFolder:
         """The latest checkpoint, to go on training from. `trained` gives the state to use."""
         return latest.tensors if (latest := self._latest()) else None
 
+    def saved_steps(self) -> int:
+        """How many steps the latest checkpoint has behind it."""
+        return _step(self._latest())
+
     def trained(self) -> dict[str, Tensor]:
         """The state to answer with and to export: the best, if the run keeps it, or the latest.
 

@@ -13,6 +13,8 @@ from torch import Tensor
 from splitward.client.connecting import connections, on_best_device, protections_for
 from splitward.client.consent import Remote, require_consent
 from splitward.client.corpus import RunData, load_run_data
+from splitward.client.estimates.costs import Estimator, resident_bytes
+from splitward.client.estimates.workload import Workload
 from splitward.client.export import save_trained
 from splitward.client.gate import PlanGate, leave_plan
 from splitward.client.history import STATEMENT, begin_history, recording, statement, write_view
@@ -32,6 +34,7 @@ from splitward.protections.stack import (
 )
 from splitward.report.statement import loss_plot
 from splitward.schemes.opening import open_session, scheme_of
+from splitward.schemes.split import Split
 from splitward.secret import digest
 from splitward.settings import DEFAULT_MAX_TOKENS, Cut, RunOptions, Strict, TrainSettings, parse_as
 from splitward.terminal import plural
@@ -126,9 +129,9 @@ def train(
         if not plan and "micro_batch_tokens" not in settings.model_fields_set:
             # A run keeps the size that it began with, on any device.
             begun = folder.run().settings.micro_batch_tokens if folder.started else None
-            tokens = begun or _micro_batch_tokens(checkpoint, settings, cut, remote)
+            tokens = begun or choose_micro_batch(checkpoint, settings, cut, len(remote.server))
             settings = settings.model_copy(update={"micro_batch_tokens": tokens})
-        load = partial(load_run_data, Path(data), columns, options)
+        before, load = resident_bytes(), partial(load_run_data, Path(data), columns, options)
         session, corpus = open_with_data(checkpoint, settings, cut, specs, folder, load, plan)
         gate = PlanGate(plan, folder, session, corpus, remote, options, start) if plan else None
         resumed = _begin(folder, session, corpus, columns, options, start)
@@ -138,6 +141,7 @@ def train(
                 statement(folder.path)
             return parse_as(Trained, result, f"the result in {out} is not of format 1")
         _describe_data(corpus, session, planned=bool(plan))
+        _describe_costs(corpus, session, remote, options, folder.saved_steps(), before)
         folder.note_trained(corpus.trained_records)
         gate = gate if remote.server else None
         loop, weights = _take_steps(
@@ -318,19 +322,38 @@ def _describe_data(corpus: RunData, session: Session, *, planned: bool) -> None:
         )
 
 
-def _micro_batch_tokens(
-    checkpoint: Checkpoint, settings: TrainSettings, cut: Cut, remote: Remote
+def _describe_costs(
+    corpus: RunData, session: Session, remote: Remote, options: RunOptions, done: int, before: int
+) -> None:
+    settings, protections = session.settings, session.protections
+    if (left := settings.total_steps(len(corpus.train)) - done) <= 0:
+        return
+    evaluations = -(-left // (options.eval_every or left)) + bool(options.eval_first and not done)
+    work = Workload.of(
+        corpus.train, settings, protections, longest=corpus.encoded.longest, done=done,
+        evaluated=evaluations * len(corpus.held_out),
+    )  # fmt: skip
+    estimator = Estimator(session.checkpoint, settings, session.cut, work, before)
+    steps, scheme = plural(left, "more step" if done else "step"), scheme_of(protections.specs)
+    if not remote.server and scheme is Split:
+        log.info("%s should take %s", steps, estimator.at_home())
+    elif remote.server and (estimate := estimator.through(scheme, options.check_share)):
+        log.info("%s should take %s, given %s", steps, estimate, estimator.assumed.server)
+
+
+def choose_micro_batch(
+    checkpoint: Checkpoint, settings: TrainSettings, cut: Cut, servers: int
 ) -> int:
-    """A CPU does best on small micro-batches, and a GPU waits for launches unless they are large.
+    """Give the tokens of a micro-batch: few on a CPU, and many on a GPU, which waits for launches.
 
     They must also fit in its memory, and be small enough to cross while others are computed.
     """
     compute = Compute.choose(settings.device, settings.dtype)
-    if not compute.is_accelerator or len(remote.server) > 1:
+    if not compute.is_accelerator or servers > 1:
         return settings.micro_batch_tokens
     size, held = compute.dtype.itemsize, Skeleton(checkpoint).activations(range(cut.head))
     limits = [_TOKENS_ON_A_GPU, compute.free_memory() // (8 * IN_FLIGHT * held * size)]
-    if remote.server:
+    if servers:
         limits.append(_MESSAGE_BYTES // (checkpoint.width * size))
     return max(settings.micro_batch_tokens, min(limits))
 

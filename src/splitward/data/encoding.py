@@ -77,6 +77,8 @@ class Encoded:
     """Counted by `encode_whole` alone."""
     notes: Sequence[str] = ()
     """Where the records had to be adapted to the template, in words that quote none of them."""
+    longest: int = 0
+    """The tokens of the longest example."""
 
     @property
     def records(self) -> int:
@@ -260,6 +262,7 @@ class _Encoder:
             store, counts["truncated"], counts["empty"] + counts["cramped"], store.digest(),
             sources, self._limit, not counts["chat"],
             Loss(counts["trainable"], counts["lost"], self._needed, not counts["unread"]), notes,
+            min(self.longest, self._limit),
         )  # fmt: skip
 
     def _reasons(self) -> str:

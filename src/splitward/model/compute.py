@@ -178,11 +178,12 @@ class Workers(ThreadPoolExecutor):
     """
 
     def __init__(self, device: torch.device, count: int | None = None) -> None:
-        share = torch.get_num_threads() // _workers(device)
-        super().__init__(count or _workers(device), "worker", _use_threads, (share,))
+        share = torch.get_num_threads() // count_workers(device)
+        super().__init__(count or count_workers(device), "worker", _use_threads, (share,))
 
 
-def _workers(device: torch.device) -> int:
+def count_workers(device: torch.device) -> int:
+    """Give how many micro-batches run side by side on this device."""
     return min(_MOST_WORKERS, torch.get_num_threads()) if device.type == "cpu" else 1
 
 
@@ -196,7 +197,7 @@ def _use_threads(count: int) -> None:
 def share_cores(device: torch.device) -> Iterator[None]:
     """Keep this thread to one worker's share of the cores, while workers run beside it."""
     threads = torch.get_num_threads()
-    torch.set_num_threads(threads // _workers(device))
+    torch.set_num_threads(threads // count_workers(device))
     try:
         yield
     finally:

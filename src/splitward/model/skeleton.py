@@ -142,16 +142,20 @@ class Skeleton:
 
         That is what enters and leaves each matrix, and half as much again for what lies between.
         """
-        config = self.checkpoint.config
-        experts = getattr(config, "num_experts_per_tok", getattr(config, "top_k_experts", 1)) or 1
         kept = sum(
-            sum(shape[-2:]) * (experts if len(shape) == 3 and shape[1] > 1 else 1)
+            sum(shape[-2:]) * self.uses(shape)
             for name, shape in self.shapes.items()
             if name.startswith(f"{self.blocks_path}.")
             and self.block_of(name) in blocks
             and len(shape) > 1
         )
         return kept * 3 // 2
+
+    def uses(self, shape: tuple[int, ...]) -> int:
+        """How many matrices a token passes in a weight of this shape: some, if it holds experts."""
+        config = self.checkpoint.config
+        experts = getattr(config, "num_experts_per_tok", getattr(config, "top_k_experts", 1)) or 1
+        return experts if len(shape) == 3 and shape[1] > 1 else 1
 
     def adapted(self, blocks: range) -> list[str]:
         """The paths of these blocks' linear layers that can take an adapter, or be replaced.

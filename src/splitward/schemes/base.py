@@ -52,6 +52,20 @@ class Transfer:
     backward: bool = False
 
 
+@dataclass(frozen=True)
+class OffloadCosts:
+    """What it costs to have servers make a product, forward and backward, for one token."""
+
+    bytes_per_edge: int
+    """The traffic, for each of the product's inputs and outputs."""
+    byte_seconds: float
+    """A client core's time to hide, encrypt, move and check one of those bytes."""
+    message_seconds: float
+    """Its time for a request and the reply, whatever their size."""
+    server_slowdown: float
+    """How many times as long as a plain product a server's takes."""
+
+
 class Scheme(Protection, ABC):
     """A way to share a model's work with servers.
 
@@ -77,6 +91,8 @@ class Scheme(Protection, ABC):
     """Whether it verifies every result of a server before using it."""
     continuations: ClassVar[frozenset[str]] = frozenset()
     """The ops of its requests that go on with the pass that the last `Forward` laid out."""
+    costs: ClassVar[OffloadCosts | None] = None
+    """If its servers make all the frozen products, what that costs. Estimates need it."""
     causal_only = True
 
     def __init_subclass__(cls, **keywords: Any) -> None:
@@ -118,11 +134,6 @@ class Scheme(Protection, ABC):
                 gradient = Backward.of(header)
                 if forward := opened.get((gradient.step, gradient.part)):
                     yield replace(forward, exchange=exchange, backward=True)
-
-    @classmethod
-    def cost_advice(cls, checkpoint: Checkpoint, compute: Compute) -> str | None:
-        """Say whether it would pay for this model on this machine, if that can be told."""
-        return None
 
     @classmethod
     def require_trainable(cls) -> None:

@@ -24,7 +24,7 @@ from splitward.wire.messages import Apply, Backward, Forward
 from splitward.wire.transport import Limits
 
 MAX_OPEN_PARTS = 16
-_HELD_IN_MAIN_MEMORY = 4096
+HELD_IN_MAIN_MEMORY = 4096
 
 T = TypeVar("T")
 Returned = tuple[Tensor | None, float]
@@ -267,7 +267,7 @@ class LocalTrunk:
             return held <= most
         unallocated = tokens + sum(p.held_tokens for p in parts.values() if p.output is None)
         fits = unallocated * self.blocks.activation_bytes < compute.free_memory()
-        return fits and (compute.is_accelerator or held <= _HELD_IN_MAIN_MEMORY)
+        return fits and (compute.is_accelerator or held <= HELD_IN_MAIN_MEMORY)
 
     def require_room(self, tokens: int) -> None:
         """Refuse a pass that cannot run even with only each block's input kept."""

@@ -11,8 +11,6 @@ import transformers
 import splitward
 from splitward import Remote, RunOptions, TrainSettings
 from splitward.data.reading import sample_path
-from splitward.model.compute import Compute
-from splitward.schemes.offload.masked import MaskedCosts
 from splitward.schemes.offload.server import ProductJob
 
 
@@ -48,10 +46,11 @@ def test_two_servers_train_resume_export_and_generate(
         if update.result.step == 2:
             raise Interrupted
 
+    settings = TrainSettings(
+        model=str(tiny_folder), steps=3, max_tokens=64, lr=1e-4, batch_size=2, dtype="float32"
+    )
+
     def train(name, **arguments):
-        settings = TrainSettings(
-            model=str(tiny_folder), steps=3, max_tokens=64, lr=1e-4, batch_size=2, dtype="float32"
-        )
         options = RunOptions(holdout=2, checkpoint_every=1)
         return splitward.train(
             sample_path(), tmp_path / name, settings=settings, options=options, **arguments
@@ -68,8 +67,8 @@ def test_two_servers_train_resume_export_and_generate(
     assert len(set(seeds)) == len(seeds) > 0
 
     moved = [update.bytes_sent + update.bytes_received for update in updates]
-    costs = MaskedCosts.of(tiny_checkpoint, Compute.choose("cpu", "float32"))
-    assert (moved[1] - moved[0]) / (2 * 64) == pytest.approx(costs.traffic_bytes, rel=0.05)
+    costs = splitward.compare_routes(None, settings=settings).route("two-servers").estimate
+    assert moved[1] - moved[0] == pytest.approx(costs.traffic_bytes / 3, rel=0.05)
 
     base = transformers.AutoModelForCausalLM.from_pretrained(tiny_folder)
     model = peft.PeftModel.from_pretrained(base, tmp_path / "resumed" / "adapter")

@@ -1,0 +1,142 @@
+"""How much there is to do: a run's micro-batches, and the size of the blocks that they pass."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Self
+
+from splitward.data.batches import FixedShape, micro_batches, step_records
+from splitward.data.example import Example
+from splitward.model.adapters import targeted
+from splitward.model.skeleton import Skeleton
+from splitward.protections.stack import Stack
+from splitward.settings import AdapterSettings, TrainSettings
+
+_SAMPLED_STEPS, _SAMPLED_RECORDS = 64, 4096
+
+
+@dataclass(frozen=True)
+class BatchSize:
+    """One micro-batch, padding and decoys included."""
+
+    tokens: int
+    logits: int
+    """The positions whose logits are made."""
+    pairs: int
+    """The sum of its sequences' squared lengths, which attention's work follows."""
+
+    @classmethod
+    def of(cls, examples: Sequence[Example], shape: FixedShape | None) -> Self:
+        """Measure these examples, padded if there is a `shape`."""
+        lengths = [shape.tokens if shape else len(each) for each in examples]
+        logits = sum(lengths) if shape else sum(sum(each.trained) for each in examples)
+        return cls(sum(lengths), logits, sum(length**2 for length in lengths))
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The steps that a run has left, and a sample of them that stands for all."""
+
+    steps: int
+    sample: list[list[BatchSize]]
+    longest: int
+    """The tokens of the longest sequence, which the sample may have missed."""
+    evaluated: float
+    """The held-out records of all evaluations, in steps' worth."""
+    padded: int
+    """The length that every sequence is padded to, or 0."""
+
+    @classmethod
+    def of(
+        cls,
+        examples: Sequence[Example],
+        settings: TrainSettings,
+        protections: Stack,
+        *,
+        longest: int,
+        count: int | None = None,
+        done: int = 0,
+        evaluated: int = 0,
+    ) -> Self:
+        """Lay out evenly spaced steps as training would.
+
+        `examples` may be a sample of `count`. `evaluated` is in records, over all evaluations.
+        """
+        count, shape = count or len(examples), protections.shape
+        steps, per_step = settings.total_steps(count) - done, settings.records_per_step
+        sampled = min(steps, _SAMPLED_STEPS, math.ceil(_SAMPLED_RECORDS / per_step))
+        group, sample = shape.micro_batches if shape else micro_batches, []
+        for index in range(sampled):
+            numbers = step_records(settings, count, done + index * steps // sampled)
+            chosen = [examples[number % len(examples)] for number in numbers]
+            chosen, _ = protections.with_decoys(chosen, "train", numbers, count)
+            groups = group(chosen, settings.micro_batch_tokens)
+            sample.append([BatchSize.of(each, shape) for each in groups])
+        if shape or (sampled == steps and count == len(examples)):
+            longest = 0  # The sample has it.
+        return cls(steps, sample, longest, evaluated / per_step, shape.tokens if shape else 0)
+
+    @property
+    def passes(self) -> float:
+        """How many times the sample's work the run has. An evaluation only goes forward."""
+        return (self.steps + self.evaluated / 2) / len(self.sample)
+
+    @property
+    def batches(self) -> list[BatchSize]:
+        """Every micro-batch of the sample."""
+        return [batch for step in self.sample for batch in step]
+
+    @property
+    def tokens(self) -> int:
+        """The tokens of all the steps."""
+        return self.steps * sum(batch.tokens for batch in self.batches) // len(self.sample)
+
+    def most_tokens(self, batches: int | None = None) -> int:
+        """Give the most tokens in this many micro-batches of one step; by default, in all."""
+        steps = [sorted((each.tokens for each in step), reverse=True) for step in self.sample]
+        usual = steps[len(steps) // 2]
+        steps.append([max(self.longest, usual[0]), *usual[1:]])
+        return max(sum(step[:batches]) for step in steps)
+
+
+@dataclass(frozen=True)
+class SliceSize:
+    """Some of a model's blocks, in counts that follow from its configuration alone."""
+
+    blocks: int
+    weights: int
+    """With the embeddings or the output matrix, if the blocks come first or last."""
+    trained: int
+    products: int
+    """The multiply-adds of a token's forward pass through the blocks' matrices."""
+    activations: int
+    """The numbers that a token leaves for the backward pass."""
+    edges: list[int]
+    """For each product that an offload would send away, its inputs plus its outputs."""
+    offloaded: int
+    """The weights of those products."""
+
+    @classmethod
+    def of(cls, skeleton: Skeleton, blocks: Sequence[range], tuning: AdapterSettings) -> Self:
+        """Count these runs of blocks together."""
+        numbers = {number for some in blocks for number in some}
+        shapes = {n: s for n, s in skeleton.shapes.items() if skeleton.block_of(n) in numbers}
+        weights = sum({skeleton.tied.get(n, n): math.prod(s) for n, s in shapes.items()}.values())
+        products = sum(
+            math.prod(shape[-2:]) * skeleton.uses(shape)
+            for name, shape in shapes.items()
+            if name.startswith(f"{skeleton.blocks_path}.") and len(shape) > 1
+        )
+        linear = {path: shapes[f"{path}.weight"] for b in blocks for path in skeleton.adapted(b)}
+        adapters = sum(tuning.rank * sum(linear[path]) for path in targeted(linear, tuning))
+        edges: list[int] = []
+        for _, paths in groupby(linear, lambda path: path.rpartition(".")[0]):
+            # In attention and in a feed-forward layer, all but the last matrix read the same rows.
+            *first, last = (sum(linear[path]) for path in paths)
+            shared = skeleton.checkpoint.width * (len(first) - 1)
+            edges += [sum(first) - shared, last] if first else [last]
+        return cls(
+            len(numbers), weights, weights if tuning.full else adapters, products,
+            sum(map(skeleton.activations, blocks)), edges, sum(map(math.prod, linear.values())),
+        )  # fmt: skip
