@@ -13,8 +13,9 @@ from collections import Counter
 from pathlib import Path
 
 from splitward.protections.sanitize.detection import Detector
+from splitward.protections.sanitize.marking import Marker
 from splitward.protections.sanitize.options import ENCRYPTED, NOISED
-from splitward.protections.sanitize.protection import Sanitiser
+from splitward.protections.sanitize.sanitiser import Sanitiser
 
 
 def score(rows, find):
@@ -37,7 +38,7 @@ def score(rows, find):
 
 def check_round_trips(rows):
     detector = Detector()
-    sanitiser = Sanitiser(bytes(32), detector)
+    sanitiser = Sanitiser(bytes(32), Marker(detector))
     counts = {group: Counter() for group in ("encrypted", "pseudonym", "noised")}
     start = time.process_time()
     rewritten = [sanitiser.rewrite(row["text"]) for row in rows]

@@ -10,17 +10,18 @@ from splitward.attacks.recovery import REGISTRY as ATTACKS
 from splitward.attestation.handshake import attest_server
 from splitward.attestation.policy import Policy
 from splitward.auditing.audit import audit
-from splitward.auditing.coverage import measure_coverage
 from splitward.auditing.games import audit_membership
 from splitward.auditing.options import PlanOptions
 from splitward.auditing.planning import plan
 from splitward.auditing.recorded import audit_transcript
+from splitward.auditing.review import review_records
 from splitward.data.encoding import encode
 from splitward.data.reading import read_records
 from splitward.model.checkpoint import open_checkpoint
 from splitward.overlay.settings import OverlaySettings
 from splitward.overlay.simulation import simulate
-from splitward.protections.sanitize.detection import Detector
+from splitward.protections.sanitize.corrections import ReplacementOptions
+from splitward.protections.sanitize.marking import Marker
 from splitward.protections.stack import REGISTRY as PROTECTIONS
 from splitward.schemes.opening import scheme_of
 from splitward.swarm.local import local_swarm
@@ -115,7 +116,9 @@ def commands(inputs, out):
     yield Job(
         "identifiers",
         ["identifiers", data],
-        lambda: measure_coverage(read_records(data), Detector().find),
+        lambda: review_records(
+            partial(read_records, data), Marker.from_options(ReplacementOptions())
+        ),
     )
     yield Job(
         "serve",

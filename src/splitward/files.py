@@ -35,6 +35,13 @@ def private_dir(path: Path) -> Path:
     return make_dir(path, 0o700)
 
 
+def cache_folder(name: str) -> Path | None:
+    """Give a folder in the user's cache. SPLITWARD_CACHE names another cache or, if empty, none."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "splitward"
+    chosen = os.environ.get("SPLITWARD_CACHE", str(usual))
+    return Path(chosen) / name if chosen else None
+
+
 def open_private(path: Path, mode: str) -> BinaryIO:
     """Open a binary file that is owner-only from its first byte."""
     return open(path, mode, opener=lambda name, flags: os.open(name, flags, 0o600))  # type: ignore[return-value]

@@ -113,6 +113,13 @@ def test_a_verdict_on_identifiers_names_the_kinds_that_it_measured(run, write):
     assert "Not measured: names (none was found)" in text
 
 
+def test_a_name_that_sanitize_is_told_to_keep_is_still_a_leak(run, write, tmp_path):
+    (tmp_path / "fix.txt").write_text("keep: Okafor\n")
+    spec = f"sanitize:names=capitals,corrections={tmp_path}/fix.txt"
+    _, trial = sanitised(run, write, lambda rng: "Dr. Okafor", spec)
+    assert trial.verdict == "leaks" and "of the names from" in reasons(trial)
+
+
 def test_the_users_own_list_is_judged(run, write, tmp_path):
     (tmp_path / "mine.txt").write_text("Blue Door\nold bridge\n")
     places = ["blue door", "old bridge"]

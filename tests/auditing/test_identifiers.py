@@ -2,11 +2,13 @@
 
 import pytest
 
-from splitward.auditing.coverage import measure_coverage, plant_identifiers
+from splitward.auditing.coverage import plant_identifiers
 from splitward.auditing.identifiers import Finder, Sought, languages_of
+from splitward.auditing.review import review_records
 from splitward.data.records import Record
 from splitward.protections.sanitize.detection import Detector
-from splitward.protections.sanitize.protection import Sanitiser
+from splitward.protections.sanitize.marking import Marker
+from splitward.protections.sanitize.sanitiser import Sanitiser
 
 
 def found(text, finder=None):
@@ -91,13 +93,14 @@ def test_a_text_is_searched_once_however_many_numbers_it_has(monkeypatch):
     searches, within = [], Sought.within
     monkeypatch.setattr(Sought, "within", lambda *call: searches.append(1) or within(*call))
     text = " and ".join(str(number) for number in range(1000, 9000))
-    assert measure_coverage([Record(text)], Detector().find).missed.total() > 7000
+    assert review_records(lambda: [Record(text)], Marker(Detector())).missed.total() > 7000
     assert len(searches) <= 2
 
 
 def planted(texts, rewrite=None):
-    rewrite = rewrite or Sanitiser(bytes(32), Detector()).rewrite
-    results = plant_identifiers(texts, rewrite, Finder(languages_of(texts)), 100, seed=0)
+    rewrite = rewrite or Sanitiser(bytes(32), Marker(Detector())).rewrite
+    finder = Finder(languages_of(texts))
+    results = plant_identifiers(texts, lambda some: list(map(rewrite, some)), finder, 100, seed=0)
     return {(each.kind, each.script): each.unchanged for each in results}
 
 

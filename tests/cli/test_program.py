@@ -254,6 +254,25 @@ def test_help_is_in_plain_words(run):
     assert "[default: 8]" in run("train", "--help")[1]
 
 
+def test_the_user_reviews_the_replacements_corrects_them_and_previews(run, tmp_path, tiny_folder):
+    (tmp_path / "a.txt").write_text("Give Ada the <b>Tylenol</b> now\nask zqyxw for it\n")
+    looking = "identifiers", "a.txt", "--names", "capitals"
+    assert run(*looking)[0] == 0
+    page = tmp_path / "identifiers.html"
+    suspect, replaced = page.read_text().split("<h2>Replaced")
+    assert "<mark>zqyxw</mark>" in suspect and "&lt;b&gt;<mark>Tylenol</mark>" in replaced
+    corrections = "--corrections", "fix.txt", "--replace", "zqyxw", "--keep-word", "tylenol"
+    assert run(*looking, *corrections)[0] == 0
+    assert "<mark>Tylenol" not in page.read_text()
+    assert {each.stat().st_mode & 0o077 for each in (page, tmp_path / "fix.txt")} == {0}
+    spec = "sanitize:names=capitals,corrections=fix.txt"
+    code, sent = run("preview", "a.txt", "--model", tiny_folder, "--protect", spec, "--json")
+    assert code == 0 and set(re.findall("Ada|Tylenol|zqyxw", sent)) == {"Tylenol"}
+    for mistake in (("--out", "a.txt"), ("--corrections", "a.txt", "--replace", "x")):
+        assert run(*looking, *mistake)[0] == 2
+    assert (tmp_path / "a.txt").read_text().endswith("for it\n")
+
+
 def test_one_of_a_thing_is_singular(run, tmp_path, tiny_folder):
     (tmp_path / "a.txt").write_text("write to ada@example.com")
     assert "Found 1 identifier in 1 record." in run("identifiers", "a.txt")[1]

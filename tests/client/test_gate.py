@@ -137,6 +137,14 @@ def test_a_plan_pins_a_file_by_its_contents(spec, site):
         site.train()
 
 
+def test_a_plan_pins_the_corrections_by_their_contents(site):
+    (site.folder / "fix.txt").write_text("replace: Okafor\n")
+    site.plan("sanitize:names=capitals,corrections=fix.txt")
+    (site.folder / "fix.txt").write_text("keep: Okafor\n")
+    with pytest.raises(InputError, match=r"other contents of .*fix\.txt"):
+        site.train()
+
+
 def test_a_plan_is_spent_by_its_runs_and_not_by_resuming_one(site):
     site.plan(repeats=2)
     with pytest.raises(Interrupted):

@@ -18,7 +18,8 @@ from splitward.data.records import Columns, Record, ToolCall, Turn
 from splitward.errors import InputError
 from splitward.plan_file import Fingerprint
 from splitward.protections.sanitize.detection import Detector
-from splitward.protections.sanitize.protection import Sanitiser
+from splitward.protections.sanitize.marking import Marker
+from splitward.protections.sanitize.sanitiser import Sanitiser
 
 
 def user(text, **more):
@@ -297,8 +298,8 @@ def test_sanitize_finds_the_names_in_a_call_and_keeps_its_json_valid():
         "body": "thanks,\nIlse Verhagen\nilse@example.org",
     }
     turn = Turn("assistant", "", calls=(ToolCall("send", json.dumps(arguments)),))
-    sanitiser = Sanitiser(bytes(32), Detector())
-    (call,) = turn.map_text(lambda text: sanitiser.rewrite(text, text)).calls
+    sanitiser = Sanitiser(bytes(32), Marker(Detector()))
+    (call,) = sanitiser.rewrite_record(Record(turns=(turn,)))[0].turns[0].calls
     assert not re.search("odalys|bram|ilse|verhagen|50000", call.arguments, re.I)
     assert json.loads(call.arguments)["body"].count("\n") == 2
 

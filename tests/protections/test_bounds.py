@@ -12,7 +12,9 @@ from splitward.auditing.record import describe_mechanisms
 from splitward.client.corpus import load_run_data
 from splitward.data.records import Columns
 from splitward.protections.sanitize.detection import Detector
-from splitward.protections.sanitize.protection import Sanitiser
+from splitward.protections.sanitize.marking import Marker
+from splitward.protections.sanitize.quantities import Movement
+from splitward.protections.sanitize.sanitiser import Sanitiser
 
 # About the chance that two independent draws at epsilon 1 differ, for equal ages or near ones.
 DIFFERENT = 0.94
@@ -44,7 +46,9 @@ def differing(texts):
 
 
 def test_two_equal_ages_in_a_text_come_out_as_two_near_ones_do():
-    sanitisers = [Sanitiser(key.to_bytes(32), Detector()) for key in range(300)]
+    sanitisers = [
+        Sanitiser(key.to_bytes(32), Marker(Detector()), Movement(epsilon=1)) for key in range(300)
+    ]
     equal, near = (
         differing([each.rewrite(f"one aged 47, and one aged {age}") for each in sanitisers])
         for age in (47, 49)
@@ -52,11 +56,11 @@ def test_two_equal_ages_in_a_text_come_out_as_two_near_ones_do():
     assert near / math.e < equal == pytest.approx(DIFFERENT, abs=0.05)
 
 
-@pytest.mark.parametrize(("spec", "share"), [("", DIFFERENT), (":consistent=true", 0)])
+@pytest.mark.parametrize(("spec", "share"), [("", DIFFERENT), (",consistent=true", 0)])
 def test_each_turn_and_record_draws_its_own_noise(spec, share, tiny_checkpoint, tmp_path):
     data = tmp_path / "ages.jsonl"
     data.write_text(300 * (json.dumps({"prompt": "aged 47", "response": "aged 47"}) + "\n"))
-    session = new_session(tiny_checkpoint, "sanitize" + spec)
+    session = new_session(tiny_checkpoint, "sanitize:names=capitals,epsilon=1" + spec)
     corpus, again = (load_run_data(data, Columns(), RunOptions(), session) for _ in range(2))
     texts = [tiny_checkpoint.tokenizer.decode(example.ids) for example in corpus.train]
     assert differing(texts) == pytest.approx(share, abs=0.05)

@@ -1,7 +1,6 @@
 """What an attacker knows besides the transcript, and the cache of what it has fitted on that."""
 
 import hashlib
-import os
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -17,7 +16,7 @@ from torch import Tensor
 
 from splitward.attacks.solvers.prefixes import stop_before
 from splitward.errors import InputError
-from splitward.files import private_dir, write_private
+from splitward.files import cache_folder, private_dir, write_private
 from splitward.model.checkpoint import Checkpoint
 from splitward.model.compute import Compute
 from splitward.model.slices import Slice
@@ -30,13 +29,6 @@ MOST_BYTES = 4 << 30
 _OURS = f"{'[0-9a-f]' * 32}-{'[0-9a-f]' * 16}.safetensors"
 
 
-def default_folder() -> Path | None:
-    """The cache's folder. SPLITWARD_CACHE names another or, if empty, none."""
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "splitward"
-    chosen = os.environ.get("SPLITWARD_CACHE", str(usual))
-    return Path(chosen) / "fits" if chosen else None
-
-
 @dataclass
 class Knowledge:
     """What an attacker has that is public. One serves many views, so a fit is paid for once."""
@@ -47,7 +39,7 @@ class Knowledge:
     """Text that is disjoint from the data."""
     seed: int = 0
     """The attacker's own. It has nothing to do with the client's secrets."""
-    cache: Path | None = field(default_factory=default_folder)
+    cache: Path | None = field(default_factory=lambda: cache_folder("fits"))
     """Where fits to the public model alone are kept between runs."""
     plugins: Plugins = ()
     """The algorithms of protections that are not installed, as their classes."""

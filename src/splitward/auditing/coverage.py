@@ -7,33 +7,27 @@ what survives is the most that a server could read whole.
 
 import random
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from itertools import chain, cycle, islice
+from itertools import cycle, islice
 from string import ascii_lowercase
 
 import regex
 
 from splitward.auditing.identifiers import (
-    TELLS_LANGUAGE,
     UNSPACED,
     Finder,
     Mention,
     Sought,
     fold,
-    languages_of,
     names,
     normalise,
     script_of,
 )
 from splitward.auditing.metrics import net_share
-from splitward.data.records import Record
 from splitward.report.format import Kind, Missed, Planted
 
-Rewrite = Callable[[str], str]
-Detect = Callable[[str], Sequence[tuple[int, int, str]]]
-"""Gives the start, the end and the kind of each identifier in a text, in order."""
+RewriteAll = Callable[[Sequence[str]], Sequence[str]]
 _Slot = tuple[str, Mention]
 
 _PLANTED: tuple[Kind, ...] = ("name", "code", "number", "online")
@@ -44,64 +38,33 @@ _BREAK = regex.compile(r"^|$|(?<=[\s\p{P}])(?=\p{L})")
 _MAILBOX = regex.compile(r"[A-Za-z](?=[^@]*@)|(?<=^@.*)[A-Za-z]")
 
 
-@dataclass
-class Coverage:
-    """What a detector finds in a file, and what the audit's own finder says that it misses."""
-
-    records: int = 0
-    records_with_misses: int = 0
-    found: Counter[str] = field(default_factory=Counter)
-    missed: Counter[str] = field(default_factory=Counter)
-    """Suspected identifiers that would be sent whole. They are as private as the data."""
-
-
-def measure_coverage(records: Iterable[Record], detect: Detect) -> Coverage:
-    """Count what `detect` finds in the records, and the suspected identifiers that it leaves."""
-    result, records = Coverage(), iter(records)
-    first = list(islice(records, TELLS_LANGUAGE))
-    finder = Finder(languages_of(text for record in first for text in record.texts))
-    for record in chain(first, records):
-        suspects: set[str] = set()
-        rest = []
-        for text in record.texts:
-            spans = detect(text)
-            result.found.update(span.kind for span in spans)
-            suspects.update(each.text for each in finder.find(text))
-            edges = [0, *(at for span in spans for at in span[:2]), len(text)]
-            rest += [text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
-        left = Sought(suspects).within("\x00".join(rest))
-        result.missed.update(sorted(left))
-        result.records += 1
-        result.records_with_misses += bool(left)
-    return result
-
-
-def count_missed(texts: Sequence[str], rewrite: Rewrite, finder: Finder) -> Missed:
+def count_missed(texts: Sequence[str], rewrite: RewriteAll, finder: Finder) -> Missed:
     """Count the records' own identifiers that survive rewriting, in each text that has them."""
     identifiers = unchanged = 0
-    for text in texts:
+    for text, sent in zip(texts, rewrite(texts), strict=True):
         here = {each.text for each in finder.find(text) if each.kind != "rare"}
         identifiers += len(here)
-        unchanged += len(Sought(here).within(rewrite(text)))
+        unchanged += len(Sought(here).within(sent))
     return Missed(identifiers=identifiers, unchanged=unchanged)
 
 
 def plant_identifiers(
-    texts: Sequence[str], rewrite: Rewrite, finder: Finder, count: int, seed: int
+    texts: Sequence[str], rewrite: RewriteAll, finder: Finder, count: int, seed: int
 ) -> list[Planted]:
     """Plant `count` of each kind where the texts have one, and bare names in caseless scripts."""
     texts, rng = list(map(normalise, texts)), random.Random(seed)
 
     def measure(kind: Kind, script: str | None, slots: list[_Slot]) -> Planted:
         rng.shuffle(slots)
-        left = []
+        values, planted = [], []
         for text, (start, end, _) in islice(cycle(slots), count):
             old = text[start:end]
             value = _name(script or script_of(old), old, rng) if kind == "name" else _like(old, rng)
             if script and not _IS_UNSPACED.match(value):
                 value = f" {value} "
-            rewritten = rewrite(text[:start] + value + text[end:])
-            left.append(bool(Sought([fold(value)]).within(rewritten)))
+            values.append(Sought([fold(value)]))
+            planted.append(text[:start] + value + text[end:])
+        left = [bool(v.within(sent)) for v, sent in zip(values, rewrite(planted), strict=True)]
         return Planted(kind=kind, script=script and script.title(), unchanged=net_share(left, []))
 
     own: dict[Kind, list[_Slot]] = defaultdict(list)

@@ -17,6 +17,7 @@ from splitward.auditing.options import MOST_SAMPLE, AuditOptions, Stage
 from splitward.auditing.sample import Sample, SampledRecord, encode_for, one_each
 from splitward.data.encoding import labels_of, stop_ids
 from splitward.data.example import Example, Part
+from splitward.data.records import Record
 from splitward.files import private_dir
 from splitward.methods import Channel
 from splitward.protections.base import Protection
@@ -120,8 +121,9 @@ def record(
         stage("planting identifiers", 0, 1)
         texts, seed = sample.texts, config.settings.seed
         enough = min(3 * sample_needed(config.options.budget), MOST_SAMPLE)
-        missed = count_missed(texts, protections.rewrite, sample.finder)
-        planted = plant_identifiers(texts, protections.rewrite, sample.finder, enough, seed)
+        rewrite = partial(_rewrite_texts, protections)
+        missed = count_missed(texts, rewrite, sample.finder)
+        planted = plant_identifiers(texts, rewrite, sample.finder, enough, seed)
     untuned = at_home = None
     # Stand-ins change the loss, so rewritten records need an untuned loss of their own.
     if protections.rewrites or not spec.protections:
@@ -172,6 +174,7 @@ class FineTuned:
 
 def fine_tune(session: Session, sample: Sample, options: AuditOptions, stage: Stage) -> FineTuned:
     """Train, evaluate and generate, as `train` and `generate` would."""
+    session.protections.survey(lambda: (item.record for item in sample.sent + sample.blind))
     train, held_out = (_rewrite(session, items) for items in (sample.train, sample.held_out))
     examples, trainer = [example for example, _ in train], session
     if not scheme_of(session.protections.specs).trains:
@@ -211,6 +214,12 @@ def _rewrite(session: Session, items: Sequence[SampledRecord]) -> list[tuple[Exa
     rewritten = [protections.rewrite_record(item.record, n) for n, item in enumerate(items)]
     encoded = encode_for(session.checkpoint, session.settings.max_tokens, rewritten)
     return [(example, items[source].example) for source, example in one_each(encoded).items()]
+
+
+def _rewrite_texts(protections: Stack, texts: Sequence[str]) -> list[str]:
+    """Rewrite texts as a file of prompts would be."""
+    protections.survey(lambda: map(Record, texts))
+    return list(map(protections.rewrite, texts))
 
 
 def _generate(

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -17,7 +17,7 @@ from splitward.client.history import recording
 from splitward.client.run_folder import RunFolder
 from splitward.data.encoding import encode, encode_prompt, stop_ids
 from splitward.data.example import Example
-from splitward.data.records import Record
+from splitward.data.records import Record, Rewrite
 from splitward.errors import InputError, LinkError, SplitwardError
 from splitward.protections.stack import Plugins, Stack, parse_protections
 from splitward.report.statement import Command
@@ -34,6 +34,13 @@ T = TypeVar("T")
 # The most prompts and tokens in a batch. A server's caches take 32,768 tokens by default.
 _ON_A_CPU, _ON_A_GPU = (32, 16384), (128, 32768)
 _CONTEXT = 8
+
+
+@dataclass(frozen=True)
+class Prompt(Example):
+    """A prompt's tokens as they are sent, and the function that undoes rewriting in its answer."""
+
+    restore: Rewrite = field(default=str, compare=False)
 
 
 @dataclass(frozen=True)
@@ -73,16 +80,16 @@ class Answerer:
         room, shape = self.session.checkpoint.max_positions - 1, self.session.protections.shape
         return min(room, shape.tokens) if shape else room
 
-    def encode(self, record: Record, *, any_length: bool = False) -> Example:
+    def encode(self, record: Record, *, any_length: bool = False) -> Prompt:
         """Rewrite and tokenise a record that ends where its answer begins."""
-        rewritten = record.map_text(self.rewriter.rewrite)
+        rewritten, restore = self.rewriter.rewrite_prompt(record)
         prompt = encode_prompt(rewritten, self.tokenizer, plain=bool(self.run.plain))
         if len(prompt) > self.longest_prompt and not any_length:
             raise InputError(
                 f"the prompt leaves no room: it has {len(prompt):,} tokens, and this model and "
                 f"its protections take {self.longest_prompt:,}"
             )
-        return prompt
+        return Prompt(prompt.ids, prompt.parts, prompt.trained, restore)
 
     @contextmanager
     def connected(self, command: Command, *, any_size: bool = False) -> Iterator[None]:
@@ -106,7 +113,7 @@ class Answerer:
                 with suppress(SplitwardError):
                     session.close()
 
-    def stream(self, prompt: Example, sampling: Sampling) -> Iterator[str]:
+    def stream(self, prompt: Prompt, sampling: Sampling) -> Iterator[str]:
         """Yield one answer in pieces, as they become certain."""
         text = shown = ""
         unsure = max(map(len, sampling.stop), default=1) - 1
@@ -117,10 +124,10 @@ class Answerer:
                 sure = _before_stop(text, sampling.stop)[: max(len(shown), len(text) - unsure)]
                 yield sure[len(shown) :]
                 shown = sure
-        yield _before_stop(self.rewriter.restore(text), sampling.stop)[len(shown) :]
+        yield _before_stop(prompt.restore(text), sampling.stop)[len(shown) :]
 
     def answer_all(
-        self, prompts: Sequence[Example], sampling: Sampling, batch_size: int | None, done: int = 0
+        self, prompts: Sequence[Prompt], sampling: Sampling, batch_size: int | None, done: int = 0
     ) -> Iterator[list[Answer]]:
         """Yield the answers after the first `done`, a batch at a time.
 
@@ -132,7 +139,7 @@ class Answerer:
             some, answers = prompts[batch.start : batch.stop], []
             found = dict(self._tokens(some, sampling, batch.start))
             for row, prompt in enumerate(some):
-                text = self.rewriter.restore(self._decode(prompt, ids := found.get(row, [])))
+                text = prompt.restore(self._decode(prompt, ids := found.get(row, [])))
                 room = self.session.checkpoint.max_positions - len(prompt)
                 kept = _before_stop(text, sampling.stop)
                 full = len(ids) == min(room, sampling.max_new_tokens)

@@ -4,6 +4,7 @@ import logging
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import overload
@@ -46,10 +47,12 @@ def load_run_data(
     *,
     choose_length: bool = False,
     windows: bool = True,
+    survey: Path | None = None,
 ) -> RunData:
     """Read and rewrite the whole file, and set aside what is held out.
 
     With `choose_length`, the limit on tokens follows from the data, not from the session.
+    `survey` is the folder in which protections keep what they found in the file.
     """
     if options.holdout and options.eval_data:
         raise InputError("give --holdout or --eval-data, not both")
@@ -76,10 +79,12 @@ def load_run_data(
         fingerprint.add(record)
         digests.append(record_digest(record))
 
+    session.protections.survey(partial(read_records, data, columns), survey)
     whole = encoded(data, note, None if choose_length else session.settings.max_tokens)
     train, sources = whole.examples, np.asarray(whole.sources)
     held_out: Sequence[Example] = ()
     if options.eval_data:
+        session.protections.survey(partial(read_records, options.eval_data, columns))
         evaluated = encoded(options.eval_data, lambda record: None, whole.max_tokens)
         for warning in evaluated.warnings(session.checkpoint.max_positions):
             log.warning("in --eval-data, %s", warning)

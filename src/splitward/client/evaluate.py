@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from rapidfuzz.distance import LCSseq
 from scipy import stats
 
-from splitward.client.answering import Answer, Answerer, load_run
+from splitward.client.answering import Answer, Answerer, Prompt, load_run
 from splitward.client.consent import Remote
 from splitward.data.encoding import encode
 from splitward.data.example import Example, Part
@@ -230,6 +230,7 @@ def _read_tasks(
     tasks = [task for task in map(_as_task, records) if task]
     if not tasks:
         raise InputError("no record has both a prompt and a response to compare the answer with")
+    tuned.rewriter.survey(lambda: (task.record for task in tasks))
     rewritten = (tuned.rewriter.rewrite_record(task.record, n) for n, task in enumerate(tasks))
     limit, windows = tuned.run.settings.max_tokens, bool(tuned.run.windows)
     encoded = encode(rewritten, tuned.tokenizer, limit, windows=windows)
@@ -253,7 +254,7 @@ def _as_task(record: Record) -> _Task | None:
     return None
 
 
-def _encode_prompts(tuned: Answerer, tasks: Sequence[_Task], new_tokens: int) -> list[Example]:
+def _encode_prompts(tuned: Answerer, tasks: Sequence[_Task], new_tokens: int) -> list[Prompt]:
     """A prompt that leaves no room for an answer loses its middle, as in training."""
     room = tuned.session.checkpoint.max_positions
     most = min(tuned.longest_prompt, max(room // 2, room - new_tokens))
@@ -266,7 +267,8 @@ def _encode_prompts(tuned: Answerer, tasks: Sequence[_Task], new_tokens: int) ->
         gone = set(own[max(0, len(own) - excess) // 2 :][:excess])
         kept = [at for at in range(len(prompt)) if at not in gone][-most:]
         columns = prompt.ids, prompt.parts, prompt.trained
-        prompts[index] = Example(*(tuple(column[at] for at in kept) for column in columns))  # type: ignore[arg-type]
+        shortened = (tuple(column[at] for at in kept) for column in columns)
+        prompts[index] = Prompt(*shortened, restore=prompt.restore)  # type: ignore[arg-type, misc]
     return prompts
 
 

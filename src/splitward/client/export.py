@@ -106,7 +106,8 @@ def export(
     if rewriting := [spec.method.name for spec in specs if issubclass(spec.method, TextMixin)]:
         log.warning(
             "under %s the model learned stand-ins, not the true values, and stock tools neither "
-            "make nor restore them. Only `splitward generate` does",
+            "make nor restore them. Only `splitward generate` does, with the run's folder, which "
+            "holds the key and the table of stand-ins: keep it, and keep it private",
             rewriting[0],
         )
     return out

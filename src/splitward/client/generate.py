@@ -9,9 +9,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from splitward.client.answering import Answerer, load_run
+from splitward.client.answering import Answerer, Prompt, load_run
 from splitward.client.consent import Remote
-from splitward.data.example import Example
 from splitward.data.reading import read_prompts
 from splitward.data.records import Columns
 from splitward.errors import InputError
@@ -166,8 +165,9 @@ def generate_file(
 
 def _prompts(
     answerer: Answerer, data: Path | str, columns: Columns
-) -> Iterator[tuple[bytes, Example]]:
+) -> Iterator[tuple[bytes, Prompt]]:
     """Yield each record's line, up to its answer, and its prompt."""
+    answerer.rewriter.survey(lambda: (record for _, record in read_prompts(data, columns)))
     for number, (row, record) in enumerate(read_prompts(data, columns), 1):
         # To a run that was trained on conversations, plain text is a user's message.
         asked = record if record.turns or answerer.run.plain else columns.prompt_record(record.text)

@@ -46,7 +46,7 @@ from splitward.training.session import party_state
 
 log = logging.getLogger(__name__)
 
-_KEY, _STEPS = "secret.key", "ends/adam.steps"
+_KEY, _SURVEY, _STEPS = "secret.key", "survey", "ends/adam.steps"
 HISTORY = "history.json"
 _TRAINED = ".splitward-records.safetensors"
 _MAKE_AGAIN = "Move it away, and `train` makes it again from the checkpoint"
@@ -146,6 +146,11 @@ class RunDescription(Strict):
             keyed = self.key is None and rewrites_text(self.protect)
             blame = f"{_KEY} is not the one that it began with, or " if keyed else ""
             found.append(f"{blame}the data differ in their order or their tokens")
+            if rewrites_text(self.protect):
+                found[-1] += (
+                    ". If no file has changed, another version began this run and rewrote them "
+                    "otherwise: finish it with that, or give it to a new run as --start-from"
+                )
         if self.windows is None and found and "the data differ" in found[-1]:
             found[-1] += (
                 ". Version 0.1.0 began this run, and some files now give other text or tokens "
@@ -163,6 +168,7 @@ class RunFolder:
         self.path = path = Path(path)
         self._run, self._key = path / "run.json", path / _KEY
         self._checkpoint = path / "checkpoint.safetensors"
+        self.survey = path / _SURVEY
         # A later one, which waits here until the server has passed a check that covers it.
         self._unchecked = path / "checkpoint-unchecked.safetensors"
         self._metrics, self._result = Metrics(path / "metrics.jsonl"), path / "result.json"
@@ -172,7 +178,7 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         if self._run.exists():
             self.run()  # Other programs have files of that name too.
-        with claim_folder(self.path, self._run.name, "run", earlier=[_KEY, HISTORY]):
+        with claim_folder(self.path, self._run.name, "run", earlier=[_KEY, HISTORY, _SURVEY]):
             yield
 
     @property

@@ -30,7 +30,7 @@ from splitward.plan_file import Plan, spec_in_full
 from splitward.protections.stack import (
     ProtectionSpecs,
     StackChoice,
-    as_first_released,
+    earlier_forms,
 )
 from splitward.report.statement import loss_plot
 from splitward.schemes.opening import open_session, scheme_of
@@ -169,11 +169,13 @@ def open_with_data(
     choose_length &= not (stored or plan)
     session = open_session(checkpoint, settings, cut, specs, folder.secret())
     load = partial(load, choose_length=choose_length, windows=windows)
-    corpus = _as_begun(session, load(session), folder, load)
+    corpus = _load_as_begun(session, folder, load)
     if choose_length and corpus.encoded.max_tokens != settings.max_tokens:
         # Protections rewrite the records before their length is known, and may pad to it.
         settings = settings.model_copy(update={"max_tokens": max(8, corpus.encoded.max_tokens)})
+        issued = session.protections.remembered()
         session = open_session(checkpoint, settings, cut, specs, folder.secret())
+        session.protections.recall(issued)
     return session, corpus
 
 
@@ -358,14 +360,19 @@ def choose_micro_batch(
     return max(settings.micro_batch_tokens, min(limits))
 
 
-def _as_begun(
-    session: Session, corpus: RunData, folder: RunFolder, load: Callable[[Session], RunData]
-) -> RunData:
-    """A run that version 0.1.0 began goes on with its records rewritten as they were then."""
-    specs = session.protections.specs
-    older = as_first_released(specs)
-    if older == tuple(specs) or not folder.started or folder.run().tokens == corpus.encoded.digest:
-        return corpus
-    return load(
-        open_session(session.checkpoint, session.settings, session.cut, older, folder.secret())
-    )
+def _load_as_begun(session: Session, folder: RunFolder, load: Callable[..., RunData]) -> RunData:
+    """A run goes on with its records rewritten as they were when it began, in whatever version."""
+    if not folder.started:
+        for notes in folder.survey.glob("*.json"):  # They may be of another file.
+            notes.unlink()
+        return load(session, survey=folder.survey)
+    if any(folder.survey.glob("*.json")):
+        return load(session, survey=folder.survey)
+    for specs in earlier_forms(session.protections.specs):
+        then = open_session(
+            session.checkpoint, session.settings, session.cut, specs, folder.secret()
+        )
+        if (corpus := load(then)).encoded.digest == folder.run().tokens:
+            session.protections.recall(then.protections.remembered())
+            return corpus
+    return load(session)

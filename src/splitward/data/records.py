@@ -152,9 +152,9 @@ class ToolCall:
     """Valid JSON, and an object unless the file gave something else."""
     id: str = ""
 
-    def map_text(self, rewrite: Rewrite) -> "ToolCall":
+    def map_text(self, rewrite: Rewrite, *, whole_json: bool = False) -> "ToolCall":
         """The same call, with `rewrite` applied to each piece of its text."""
-        name, arguments = rewrite(self.name), _map_json(self.arguments, rewrite)
+        name, arguments = rewrite(self.name), _map_json(self.arguments, rewrite, whole_json)
         return ToolCall(name, arguments, self.id and rewrite(self.id))
 
 
@@ -182,7 +182,7 @@ class Turn:
         more = self.reasoning or self.calls or self.call_id or self.name or self.parts
         return self.trained and not more
 
-    def map_text(self, rewrite: Rewrite) -> "Turn":
+    def map_text(self, rewrite: Rewrite, *, whole_json: bool = False) -> "Turn":
         """The same turn, with `rewrite` applied to each piece of its text."""
         if self.is_plain:
             return Turn(self.role, rewrite(self.content))
@@ -191,7 +191,7 @@ class Turn:
         )
         parts = tuple(map(rewrite, self.parts))
         content = "\n".join(parts) if parts else self.content and rewrite(self.content)
-        calls = tuple(call.map_text(rewrite) for call in self.calls)
+        calls = tuple(call.map_text(rewrite, whole_json=whole_json) for call in self.calls)
         return Turn(self.role, content, reasoning, calls, call_id, name, parts, self.trained)
 
 
@@ -232,16 +232,18 @@ class Record:
         self.map_text(note)
         return tuple(texts)
 
-    def map_text(self, rewrite: Rewrite) -> "Record":
+    def map_text(self, rewrite: Rewrite, *, whole_json: bool = False) -> "Record":
         """The same record, with `rewrite` applied to each piece of its text.
 
         In tools and their calls, each number is a piece, and so is each key and string, with a
-        line break after it. So their JSON stays valid.
+        line break after it. So their JSON stays valid. With `whole_json`, each is one piece, and
+        `rewrite` must keep it valid.
         """
         if not self.turns:
             return Record(rewrite(self.text))
-        tools = tuple(_map_json(tool, rewrite) for tool in self.tools)
-        return Record(turns=tuple(turn.map_text(rewrite) for turn in self.turns), tools=tools)
+        tools = tuple(_map_json(tool, rewrite, whole_json) for tool in self.tools)
+        turns = tuple(turn.map_text(rewrite, whole_json=whole_json) for turn in self.turns)
+        return Record(turns=turns, tools=tools)
 
     def flattened(self) -> "Record":
         """The record for a model that has no syntax for tools.
@@ -268,7 +270,7 @@ def paragraphs(*texts: str) -> str:
     return "\n\n".join(filter(str.strip, texts))
 
 
-def _map_json(text: str, rewrite: Rewrite) -> str:
+def _map_json(text: str, rewrite: Rewrite, whole: bool) -> str:
     def rewritten(match: re.Match[str]) -> str:
         is_string = match[0].startswith('"')
         old = json.loads(match[0]) if is_string else match[0]
@@ -278,4 +280,4 @@ def _map_json(text: str, rewrite: Rewrite) -> str:
             return match[0]
         return new if not is_string and re.fullmatch(_NUMBER, new) else _quoted(new)
 
-    return _JSON_PIECE.sub(rewritten, text)
+    return rewrite(text) if whole else _JSON_PIECE.sub(rewritten, text)

@@ -84,8 +84,8 @@ class Protection(Method, nn.Module):
     """Whether it works only by training the head, and so does nothing to a frozen one."""
     causal_only: ClassVar[bool] = False
     """Whether it makes no sense for an encoder, whose records have one label each."""
-    released_options: ClassVar[Mapping[str, Any]] = {}
-    """The options under which it acts as it did in version 0.1.0, for the runs begun then."""
+    earlier_options: ClassVar[Sequence[Mapping[str, Any]]] = ()
+    """The defaults under which it acts as each earlier version did, for the runs begun then."""
     learning_rate: float = 1e-3
     """For its own parameters."""
 

@@ -3,19 +3,26 @@
 Inheriting one is how a protection says that it has those hooks. A run calls no others.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
 from torch import Tensor
 
 from splitward.data.batches import FixedShape
 from splitward.data.example import Example
-from splitward.data.records import Record, Turn
+from splitward.data.records import Record, Rewrite, Turn
 from splitward.protections.crossing import Crossing, Parts, Prediction
 from splitward.secret import digest
 
 
 class TextMixin:
     """Rewrites text before it is tokenised. Override `rewrite`, `rewrite_record` or both."""
+
+    def survey(self, records: Iterable[Record], kept: Path | None = None) -> None:
+        """Read a file's records before any is rewritten. A lone prompt may come without this.
+
+        `kept` is a private JSON file in which a run may keep what it learned, to resume from.
+        """
 
     def rewrite(self, text: str) -> str:
         """Change a prompt's text. By default, it is a record of one turn, numbered by its text."""
@@ -26,6 +33,10 @@ class TextMixin:
     def rewrite_record(self, record: Record, number: int) -> Record:
         """Change a record, which `number` tells from the rest. By default, `rewrite` its turns."""
         return record.map_text(self.rewrite)
+
+    def rewrite_prompt(self, record: Record) -> tuple[Record, Rewrite]:
+        """Change a prompt, and give the function that restores an answer to this very prompt."""
+        return record.map_text(self.rewrite), self.restore
 
     def restore(self, text: str) -> str:
         """Undo the rewriting in a whole generated answer."""

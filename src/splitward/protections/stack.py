@@ -1,7 +1,9 @@
 """Protections in a row, as a SPEC such as `sanitize+noise:sigma=1` names them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import reduce
+from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -9,7 +11,7 @@ from torch import Tensor, nn
 
 from splitward.data.batches import FixedShape
 from splitward.data.example import Example
-from splitward.data.records import Record
+from splitward.data.records import Record, Rewrite
 from splitward.methods import NONE, Channel, Choice, Registry, Spec
 from splitward.protections.base import Crossing, Guarantee, Protection, RunContext
 from splitward.protections.crossing import Prediction
@@ -68,12 +70,13 @@ def rewrites_text(text: str) -> bool:
     return any(issubclass(method, TextMixin) for method in methods)
 
 
-def as_first_released(specs: ProtectionSpecs) -> ProtectionSpecs:
-    """Give the stack that does today what `specs` did in version 0.1.0."""
-    return tuple(
-        replace(spec, options=spec.options.model_copy(update=spec.method.released_options))
-        for spec in specs
-    )
+def earlier_forms(specs: ProtectionSpecs) -> Iterator[ProtectionSpecs]:
+    """Yield each stack that does today what `specs` did in an earlier version."""
+    for index, spec in enumerate(specs):
+        for defaults in spec.method.earlier_options:
+            unset = defaults.keys() - spec.options.model_fields_set
+            options = spec.options.model_copy(update={name: defaults[name] for name in unset})
+            yield (*specs[:index], replace(spec, options=options), *specs[index + 1 :])
 
 
 def spec_text(specs: ProtectionSpecs) -> str:
@@ -85,6 +88,12 @@ def spec_text(specs: ProtectionSpecs) -> str:
         )
         public.append(str(Spec(spec.method, spec.method.Options(**chosen))))
     return "+".join(public) or NONE
+
+
+def _rewritten(layers: Iterable[TextMixin], record: Record, number: int) -> Record:
+    for layer in layers:
+        record = layer.rewrite_record(record, number)
+    return record
 
 
 class Stack(nn.Module):
@@ -153,17 +162,30 @@ class Stack(nn.Module):
             if (saved := state.pop(f"remembered-{index}", None)) is not None:
                 layer.set_extra_state(saved)
 
+    def survey(self, read: Callable[[], Iterable[Record]], kept: Path | None = None) -> None:
+        """Show each rewriter the records as it will get them. `kept` is a folder for its notes."""
+        layers = self.having(TextMixin)
+        for index, layer in enumerate(layers):
+            records = (_rewritten(layers[:index], each, n) for n, each in enumerate(read()))
+            layer.survey(records, kept and kept / f"{index}.json")
+
     def rewrite(self, text: str) -> str:
-        """Rewrite a prompt."""
+        """Rewrite a lone text."""
         for layer in self.having(TextMixin):
             text = layer.rewrite(text)
         return text
 
     def rewrite_record(self, record: Record, number: int) -> Record:
         """Rewrite the record that has this `number` in the run."""
+        return _rewritten(self.having(TextMixin), record, number)
+
+    def rewrite_prompt(self, record: Record) -> tuple[Record, Rewrite]:
+        """Rewrite a prompt, and give the function that restores its answer."""
+        undoing = []
         for layer in self.having(TextMixin):
-            record = layer.rewrite_record(record, number)
-        return record
+            record, restore = layer.rewrite_prompt(record)
+            undoing.append(restore)
+        return record, lambda answer: reduce(lambda text, undo: undo(text), undoing[::-1], answer)
 
     def restore(self, text: str) -> str:
         """Undo the rewriting in an answer."""

@@ -240,7 +240,8 @@ def headline(report: Report) -> tuple[Verdict, str]:
             kinds = in_words([KINDS[kind] for kind in best.kinds], "or") or "identifiers found"
             return "resisted", (
                 f"With {label(best)}, these attacks could not read the {kinds}. The rest of the "
-                "text was not held to the budget."
+                "text was not held to the budget: take it that the server reads it all. Context "
+                "alone can identify a person."
             )
         if best.verdict == "proven":
             who = "neither server can" if best.joined else "the server cannot"
@@ -307,7 +308,8 @@ def gaps(trial: Trial) -> list[str]:
     if missed := trial.missed:
         notes.append(
             f"Rewriting left {missed.unchanged} of {missed.identifiers} names, numbers and "
-            "addresses as they were, by a count that errs toward too many."
+            "addresses as they were, by a count that errs toward too many. Rewriting hides no "
+            "other text, and context alone can identify a person."
         )
     if trial.unmeasured:
         notes.append(f"Not measured: {'; '.join(trial.unmeasured)}.")

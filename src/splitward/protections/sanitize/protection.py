@@ -1,248 +1,154 @@
-"""Replace the identifiers of a text under a key before it is tokenised, and restore answers."""
+"""Replace the identifiers of a file under a key before it is tokenised, and restore answers."""
 
-import hashlib
-import hmac
-from functools import lru_cache
+import json
+from collections.abc import Iterable
 from itertools import count
-from types import MappingProxyType
+from pathlib import Path
 from typing import Literal
 
-import regex
 import torch
-from pydantic import BaseModel, Field
+from pydantic import Field
 from torch import Tensor
 
-from splitward.data.records import Record
+from splitward.data.records import Record, Rewrite
 from splitward.errors import InputError
+from splitward.files import private_dir
 from splitward.methods import Channel
 from splitward.protections.base import Protection, RunContext
 from splitward.protections.mixins import TextMixin
-from splitward.protections.sanitize.detection import ORDINARY, Detector
-from splitward.protections.sanitize.options import (
-    ENCRYPTED,
-    LETTER,
-    NOISED,
-    UNSPACED,
-    DetectorOptions,
-    Kind,
-)
-from splitward.protections.sanitize.values import FieldCipher, perturb
+from splitward.protections.sanitize.corrections import ReplacementOptions
+from splitward.protections.sanitize.detection import Detector
+from splitward.protections.sanitize.made_up import MadeUpTable, MadeUpWords
+from splitward.protections.sanitize.marking import Marker
+from splitward.protections.sanitize.quantities import Movement
+from splitward.protections.sanitize.sanitiser import Sanitiser
+from splitward.protections.sanitize.table import StandIns
+from splitward.settings import Strict, parse_as
+from splitward.storage import RESTORE, read_json, write_json
 
-_CONSONANTS, _VOWELS = "bcdfghjklmnprstvwz", "aeiou"
-_PSEUDONYM = (_CONSONANTS, _VOWELS) * 4 + (_CONSONANTS,)  # about a billion words
-_PARTS = regex.compile(rf"(?V1)[{LETTER}\p{{N}}]+|[{UNSPACED}]+")
-_PREFIX = 5  # no stand-in is shorter
+_FIRST_FORMAT = {"stand_ins": "made-up", "names": "capitals"}
+_REMEDY = f"{RESTORE}, or delete it to have the file searched again"
 
 
-class StandIns(BaseModel):
-    """The stand-ins that were issued. It holds real names, so it is as private as the data."""
+class Survey(Strict):
+    """What a run found in its file, so that it resumes alike under any later detector."""
 
     format: Literal[1] = 1
-    terms: list[str] = []
-    """The user's list, so that a later prompt is sanitised as the training data was."""
-    ciphertexts: dict[str, Kind] = {}
-    pseudonyms: dict[str, str | None] = {}
-    """None where two originals share a pseudonym, which is then never restored."""
-
-
-class Sanitiser:
-    """Replaces a text's identifiers with stand-ins, and restores those that it issued.
-
-    `rewrite` depends on the key and its arguments alone, so every run with that key agrees.
-    """
-
-    def __init__(
-        self,
-        key: bytes,
-        detector: Detector,
-        *,
-        epsilon: float = 1.0,
-        day_first: bool = False,
-        consistent: bool = False,
-    ) -> None:
-        """With `consistent`, an age, date or amount always moves to the same value."""
-        self._consistent = consistent
-        self._keys = {kind: hmac.digest(key, kind.encode(), "sha256") for kind in Kind}
-        self._ciphers = {kind: FieldCipher(kind, self._keys[kind]) for kind in ENCRYPTED}
-        self._detector, self._epsilon, self._day_first = detector, epsilon, day_first
-        self._issued = StandIns()
-        self._lengths: dict[str, set[int]] = {}  # of the stand-ins with each prefix
-        self.replace = lru_cache(maxsize=1 << 16)(self._replace)
-
-    def rewrite(self, text: str, place: str = "") -> str:
-        """`place` tells this text from all others, whose noise is then independent of its own."""
-        pieces: list[str] = []
-        quantities: dict[int, tuple[Kind, str]] = {}
-        done = 0
-        for span in self._detector.find(text):
-            pieces.append(text[done : span.start])
-            value, done = text[span.start : span.end], span.end
-            if span.kind in NOISED:
-                quantities[len(pieces)] = span.kind, value
-            pieces.append("" if span.kind in NOISED else self.replace(span.kind, value))
-        pieces.append(text[done:])
-        setting = hashlib.sha256(ascii((place, pieces)).encode()).hexdigest()
-        for index, (kind, value) in quantities.items():
-            pieces[index] = self._perturb(kind, value, f"{setting},{index}")
-        return "".join(pieces)
-
-    def restore(self, text: str) -> str:
-        """Undo the replacements that were issued. Noised values stay as they are.
-
-        FF1 decrypts anything, so decrypting whatever looks like a number would garble one that the
-        model knew by itself, such as a helpline's.
-        """
-        pieces, done = [], 0
-        for start in range(len(text)):
-            if start < done or _inside_number(text, start):
-                continue
-            for length in sorted(
-                self._lengths.get(text[start : start + _PREFIX], ()), reverse=True
-            ):
-                original = self._original(text[start : start + length])
-                if original and not _inside_number(text, start + length):
-                    pieces += [text[done:start], original]
-                    done = start + length
-                    break
-        return "".join(pieces) + text[done:]
-
-    @property
-    def issued(self) -> StandIns:
-        return self._issued.model_copy(update={"terms": list(self._detector.terms)})
-
-    def remember(self, issued: StandIns) -> None:
-        """Take on what an earlier sanitiser with the same key handed out."""
-        named = (pair for pair in issued.pseudonyms.items() if pair[1])
-        if (first := next(named, None)) and self._pseudonym(str(first[1])) != first[0]:
-            raise InputError(
-                "secret.key is not the key under which this run was sanitised; restore it from a "
-                "backup"
-            )
-        self._detector.terms.add(issued.terms)
-        for ciphertext, kind in issued.ciphertexts.items():
-            self._issue_ciphertext(ciphertext, kind)
-        for pseudonym, original in issued.pseudonyms.items():
-            self._issue_pseudonym(pseudonym, original)
-
-    def _perturb(self, kind: Kind, value: str, where: str) -> str:
-        key = self._keys[kind]
-        if not self._consistent:
-            key = hmac.digest(key, where.encode(), "sha256")
-        return perturb(kind, value, self._epsilon, key, day_first=self._day_first)
-
-    def _replace(self, kind: Kind, value: str) -> str:
-        if kind in ENCRYPTED and (ciphertext := self._ciphers[kind].encrypt(value)):
-            self._issue_ciphertext(ciphertext, kind)
-            return ciphertext
-        if kind in ENCRYPTED or kind is Kind.SHORT:
-            return self._pseudonym(value)
-
-        def replace_word(word: regex.Match[str]) -> str:
-            street_type = kind is Kind.ADDRESS and word[0].lower() in ORDINARY
-            possessive = word[0] == "s" and value.endswith(("'", "\u2019"), 0, word.start())
-            return word[0] if street_type or possessive else self._pseudonym(word[0])
-
-        # Word by word, so that "Ofori" is the same person as "Kwabena Ofori".
-        return str(_PARTS.sub(replace_word, value))
-
-    def _pseudonym(self, original: str) -> str:
-        """A made-up word of fixed length: it keeps the case of the original, and nothing else."""
-        lower = original.lower()
-        cases = (str.capitalize, str.upper, str.lower)
-        case = next((case for case in cases if case(lower) == original), None)
-        digest = hmac.digest(
-            self._keys[Kind.NAME], (lower if case else original).encode(), "sha256"
-        )
-        number, word = int.from_bytes(digest), ""
-        for alphabet in _PSEUDONYM:
-            number, index = divmod(number, len(alphabet))
-            word += alphabet[index]
-        word = (case or str.capitalize)(word)
-        if not regex.fullmatch(rf"(?V1){LETTER}+", original):
-            word = f"[{word}]"  # it may touch letters, as a number or a Chinese name does
-        self._issue_pseudonym(word, original)
-        return word
-
-    def _issue_ciphertext(self, ciphertext: str, kind: Kind) -> None:
-        self._issued.ciphertexts[ciphertext] = kind
-        self._index(ciphertext)
-
-    def _issue_pseudonym(self, pseudonym: str, original: str | None) -> None:
-        if self._issued.pseudonyms.setdefault(pseudonym, original) != original:
-            self._issued.pseudonyms[pseudonym] = None
-        self._index(pseudonym)
-
-    def _index(self, stand_in: str) -> None:
-        self._lengths.setdefault(stand_in[:_PREFIX], set()).add(len(stand_in))
-
-    def _original(self, stand_in: str) -> str | None:
-        if kind := self._issued.ciphertexts.get(stand_in):
-            return self._ciphers[kind].decrypt(stand_in)
-        return self._issued.pseudonyms.get(stand_in)
-
-
-def _inside_number(text: str, at: int) -> bool:
-    return 0 < at < len(text) and text[at - 1 : at + 1].isdecimal()
+    stand_ins: StandIns
+    findings: dict[str, str]
 
 
 class Sanitize(TextMixin, Protection):
-    """Preempt-style sanitising: each identifier that is detected gets a stand-in."""
+    """De-identification: each identifier that is found gets a stand-in, throughout the file."""
 
     name = "sanitize"
     summary = (
-        "Encrypts or blurs the identifiers that it detects. The server can read all other text."
+        "Replaces the identifiers that it finds. The server reads everything else, and context "
+        "alone can identify a person."
     )
     source = "Preempt, Roy Chowdhury et al., arXiv:2504.05147"
     departures = (
-        "FF1 in place of FF3, which is broken; a field under a million values gets a pseudonym.",
-        "Detection is by patterns, capitals, lists and Presidio, not by a language model.",
-        "Names become made-up words, not names from a list, so none passes for a real person.",
+        "FF1 in place of FF3, which is broken; a field under a million values gets a keyed draw.",
+        "Detection is by patterns, lists and token classifiers, not by a generative model.",
+        "Names are invented, not drawn from a list, so that none is mistaken for a real person.",
+        "A record's dates and ages move together, with no epsilon, unless `epsilon` is given.",
         "Epsilon is per 2 years of age, 15 days or 5% of an amount, not per hundredth of a range.",
         "Only stand-ins that were issued are restored.",
     )
     covers = frozenset(Channel)
     alters = frozenset()  # What it replaces is under a secret key, and the rest crosses as it is.
     utility = "degrading"
-    private_options = frozenset({"terms"})
-    released_options = MappingProxyType({"consistent": True})
-    ladder = ("", "every_number=true")
+    private_options = frozenset({"terms", "corrections", "keep_terms"})
+    earlier_options = (_FIRST_FORMAT | {"consistent": True}, _FIRST_FORMAT)
+    ladder = ("", "every_number=true", "every_number=true,rare_words=true")
 
-    class Options(DetectorOptions):
-        epsilon: float = Field(default=1.0, ge=0.01, le=100)
-        day_first: bool = Field(default=False, description="Read 01/02/2024 as 1 February.")
+    class Options(ReplacementOptions):
+        epsilon: float | None = Field(
+            default=None,
+            ge=0.01,
+            le=100,
+            description="Noise each age, date and amount by itself. Intervals are then lost.",
+        )
+        day_first: bool = Field(
+            default=False, description="Read 01/02/2024 as 1 February, whatever other dates show."
+        )
         consistent: bool = Field(
-            default=False,
-            description="Move equal ages, dates and amounts alike. Then no epsilon holds.",
+            default=False, description="Move ages, dates and amounts alike in all records."
+        )
+        stand_ins: Literal["plausible", "made-up"] = Field(
+            default="plausible", description="made-up gives those of version 0.1.0, text by text."
         )
 
     options: Options
 
     def __init__(self, options: Options, context: RunContext) -> None:
         super().__init__(options, context)
-        self._sanitiser = Sanitiser(
-            context.secret.key,
+        self._sanitiser: Sanitiser | MadeUpWords
+        if options.stand_ins == "made-up":
+            self._sanitiser = self._made_up(options)
+        else:
+            movement = Movement(options.epsilon, options.consistent, options.day_first)
+            self._sanitiser = Sanitiser(context.secret.key, Marker.from_options(options), movement)
+
+    def _made_up(self, options: Options) -> MadeUpWords:
+        if options.corrections or options.keep_terms or options.rare_words:
+            raise InputError("stand_ins=made-up takes no corrections, keep_terms or rare_words")
+        return MadeUpWords(
+            self.context.secret.key,
             Detector.from_options(options),
-            epsilon=options.epsilon,
+            epsilon=options.epsilon or 1.0,
             day_first=options.day_first,
             consistent=options.consistent,
         )
 
+    def survey(self, records: Iterable[Record], kept: Path | None = None) -> None:
+        if isinstance(sanitiser := self._sanitiser, MadeUpWords):
+            return
+        findings = sanitiser.marker.findings
+        if kept and kept.exists():
+            stored = parse_as(Survey, read_json(kept, _REMEDY), f"{kept} is of a later version")
+            findings.known |= stored.findings
+            sanitiser.recall(stored.stand_ins)
+        sanitiser.survey(records)
+        if kept and not kept.exists():
+            survey = Survey(stand_ins=sanitiser.marker.state, findings=findings.known)
+            private_dir(kept.parent)
+            write_json(kept, survey.model_dump(mode="json"))
+
     def rewrite(self, text: str) -> str:
-        return self._sanitiser.rewrite(text, place=text)
+        if isinstance(self._sanitiser, MadeUpWords):
+            return self._sanitiser.rewrite(text, place=text)
+        return self._sanitiser.rewrite(text)
 
     def rewrite_record(self, record: Record, number: int) -> Record:
+        if isinstance(sanitiser := self._sanitiser, Sanitiser):
+            return sanitiser.rewrite_record(record, number)[0]
         turns = count()
         return record.map_text(
-            lambda text: self._sanitiser.rewrite(text, f"{number},{next(turns)},{text}")
+            lambda text: sanitiser.rewrite(text, f"{number},{next(turns)},{text}")
         )
+
+    def rewrite_prompt(self, record: Record) -> tuple[Record, Rewrite]:
+        if isinstance(self._sanitiser, Sanitiser):
+            return self._sanitiser.rewrite_record(record)
+        return super().rewrite_prompt(record)
 
     def restore(self, text: str) -> str:
         return self._sanitiser.restore(text)
 
     def get_extra_state(self) -> Tensor:
-        """The user's list, and the stand-ins that the model may use in a later answer."""
-        issued = self._sanitiser.issued.model_dump_json().encode()
-        return torch.frombuffer(bytearray(issued), dtype=torch.uint8)
+        """The run's decisions, and the stand-ins that the model may use in a later answer."""
+        sanitiser = self._sanitiser
+        state = sanitiser.marker.state if isinstance(sanitiser, Sanitiser) else sanitiser.issued
+        return torch.frombuffer(bytearray(state.model_dump_json().encode()), dtype=torch.uint8)
 
     def set_extra_state(self, state: Tensor) -> None:
-        self._sanitiser.remember(StandIns.model_validate_json(state.cpu().numpy().tobytes()))
+        values = json.loads(state.cpu().numpy().tobytes())
+        if values["format"] == 1:
+            if isinstance(self._sanitiser, Sanitiser):
+                unset = _FIRST_FORMAT.keys() - self.options.model_fields_set
+                first = self.options.model_copy(update={key: _FIRST_FORMAT[key] for key in unset})
+                self._sanitiser = self._made_up(first)
+            self._sanitiser.remember(MadeUpTable.model_validate(values))
+        elif isinstance(self._sanitiser, Sanitiser):
+            self._sanitiser.recall(parse_as(StandIns, values, "this version cannot read the run"))
