@@ -14,7 +14,7 @@ from splitward.auditing.games import audit_membership
 from splitward.auditing.options import PlanOptions
 from splitward.auditing.planning import plan
 from splitward.auditing.recorded import audit_transcript
-from splitward.auditing.review import review_records
+from splitward.cli.review import review_records
 from splitward.data.encoding import encode
 from splitward.data.reading import read_records
 from splitward.model.checkpoint import open_checkpoint

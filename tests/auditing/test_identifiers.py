@@ -4,7 +4,7 @@ import pytest
 
 from splitward.auditing.coverage import plant_identifiers
 from splitward.auditing.identifiers import Finder, Sought, languages_of
-from splitward.auditing.review import review_records
+from splitward.cli.review import review_records
 from splitward.data.records import Record
 from splitward.protections.sanitize.detection import Detector
 from splitward.protections.sanitize.marking import Marker

@@ -138,7 +138,7 @@ def identifiers_command(
     if len(set(written)) < len(written):
         raise InputError("--out, --missed and --corrections must be different files")
 
-    from splitward.auditing.review import require_page_free, review_records, write_page
+    from splitward.cli.review import require_page_free, review_records, write_page
     from splitward.protections.sanitize.marking import Marker
 
     require_page_free(out)

@@ -46,9 +46,9 @@ class FindingsCache:
         )
         return Findings(identifiers, suspects)
 
-    def search(self, texts: Iterable[str]) -> int:
+    def search(self, passages: Iterable[Passage]) -> int:
         """Run the detector on those texts that it has not seen, and count them."""
-        new = {key: text for text in texts if (key := _digest(text)) not in self.known}
+        new = {key: each for each in passages if (key := _digest(each.text)) not in self.known}
         if not new:
             return 0
         detector = self._detector.fingerprint
@@ -60,7 +60,7 @@ class FindingsCache:
                 if row and row[1] == _digest(f"{detector} {key} {row[0]}"):
                     self.known[key] = row[0]
                     del new[key]
-        found = self._detector.find_all([Passage(text) for text in new.values()]) if new else []
+        found = self._detector.find_all(list(new.values())) if new else []
         fresh = dict(zip(new, map(json.dumps, found), strict=True))
         self.known |= fresh
         with self._opened() as cache:

@@ -15,7 +15,14 @@ from splitward.protections.sanitize.dates import count_day_first
 from splitward.protections.sanitize.detection import Detector, Terms
 from splitward.protections.sanitize.edits import Readable, find_json_syntax
 from splitward.protections.sanitize.findings import FindingsCache
-from splitward.protections.sanitize.options import LETTER, NOISED, Detection, DetectorOptions, Kind
+from splitward.protections.sanitize.options import (
+    LETTER,
+    NOISED,
+    Detection,
+    DetectorOptions,
+    Kind,
+    Passage,
+)
 from splitward.protections.sanitize.spreading import WORDED, Spreader, find_rare_words
 from splitward.protections.sanitize.table import StandIns
 from splitward.terminal import plural
@@ -112,7 +119,9 @@ class Marker:
         while batch := list(islice(records, _RECORDS_AT_ONCE)):
             texts = [Readable(text) for record in batch for text in list_texts(record)]
             done += len(batch)
-            if self.findings.search(each.text for each in texts) and done >= _RECORDS_AT_ONCE:
+            roles = {turn.content: turn.role for record in batch for turn in record.turns}
+            passages = (Passage(each.text, roles.get(each.text, "")) for each in texts)
+            if self.findings.search(passages) and done >= _RECORDS_AT_ONCE:
                 log.info("searched %s for identifiers", plural(done, "record"))
             for each in texts:
                 spans = self._claim(each.text, self._find(each.text))

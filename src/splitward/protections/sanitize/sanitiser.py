@@ -20,7 +20,7 @@ from splitward.protections.sanitize.number_words import (
 from splitward.protections.sanitize.options import NOISED, Detection, Kind
 from splitward.protections.sanitize.quantities import Movement, Quantities
 from splitward.protections.sanitize.spreading import WORDED, split_parts
-from splitward.protections.sanitize.table import StandIns, Table
+from splitward.protections.sanitize.table import StandIns, StandInTable
 from splitward.secret import digest
 
 _SPOKEN_DIGITS = regex.compile(DIGITS, regex.I)
@@ -38,14 +38,14 @@ class Sanitiser:
 
     def __init__(self, key: bytes, marker: Marker, movement: Movement | None = None) -> None:
         self._key, self.marker, self._movement = key, marker, movement or Movement()
-        self._table = Table(key, marker.state)
+        self._table = StandInTable(key, marker.state)
 
     def recall(self, state: StandIns) -> None:
         """Add what an earlier sanitiser with the same key decided and issued."""
         own, joined = self.marker.state, ("chosen", "originals", "vocabulary", "found")
         both = {name: getattr(own, name) | getattr(state, name) for name in joined}
         state = state.model_copy(update=both)
-        self._table = Table(self._key, state)
+        self._table = StandInTable(self._key, state)
         self.marker.recall(state)
 
     def survey(self, records: Iterable[Record]) -> None:

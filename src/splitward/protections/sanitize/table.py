@@ -72,7 +72,7 @@ class StandIns(BaseModel):
         return sorted(vocabulary)
 
 
-class Table:
+class StandInTable:
     """Issues stand-ins into `state`, and finds them in answers.
 
     Attributes:
