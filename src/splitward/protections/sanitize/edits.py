@@ -35,7 +35,7 @@ class Readable:
         self._places: range | list[int] = range(len(raw) + 1)
         if "\\" in raw:
             escapes = [
-                Edit(*escape.span(), regex.sub(r"\p{Cs}", "\ufffd", json.loads(f'"{escape[0]}"')))
+                Edit(escape.start(), escape.end(), _decode(escape[0]))
                 for string in _STRING.finditer(raw)
                 for escape in _ESCAPE.finditer(raw, *string.span())
             ]
@@ -52,6 +52,10 @@ class Readable:
                 new = regex.sub(r"[\x00-\x1f]", lambda each: json.dumps(each[0])[1:-1], new)
             raw.append(Edit(first, last, new))
         return apply_edits(self._raw, raw)
+
+
+def _decode(escape: str) -> str:
+    return str(regex.sub(r"\p{Cs}", "\ufffd", json.loads(f'"{escape}"')))
 
 
 def apply_edits(text: str, edits: Iterable[Edit]) -> str:

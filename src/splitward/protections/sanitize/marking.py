@@ -178,7 +178,7 @@ class Marker:
                 barred = bytearray(map(max, barred, kept[start:end]))
             for free in _FREE.finditer(barred):
                 if part := _TRIMMED.search(text, start + free.start(), start + free.end()):
-                    span = Detection(*part.span(), kind, confidence)
+                    span = Detection(part.start(), part.end(), kind, confidence)
                     if part.start() in numbers:
                         span = _as_number(text, span, *numbers[part.start()])
                     taken[span.start : span.end] = b"\1" * (span.end - span.start)

@@ -114,11 +114,11 @@ class Quantities:
             back = Calendar(self._days, dates, day_first=self._how.day_first)
             for found in (found for pattern in _DATES for found in pattern.finditer(answer)):
                 if read_date(found[0]) and found[0] not in kept:
-                    yield Edit(*found.span(), back.move(found[0]))
+                    yield Edit(found.start(), found.end(), back.move(found[0]))
 
     def _originals(self) -> dict[tuple[Kind, str], str]:
         """A stand-in for two values is left out. One that was spoken may come back in digits."""
-        found = {}
+        found: dict[tuple[Kind, str], str] = {}
         for (kind, stand_in), originals in self._issued.items():
             original = min(originals)
             if len({spellings(each) or each.casefold() for each in originals}) == 1 or (

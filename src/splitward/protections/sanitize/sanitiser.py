@@ -135,7 +135,7 @@ class Sanitiser:
             role = str(part.lastgroup)
             if part.start() not in spoken:
                 new = self._table.replace_field(part[role], Kind.CODE)
-                edits.append(Edit(*part.span(role), new))
+                edits.append(Edit(part.start(role), part.end(role), new))
         return apply_edits(value, edits)
 
     def _respoken(self, value: str) -> Iterator[Edit]:
@@ -143,4 +143,4 @@ class Sanitiser:
         for words in _SPOKEN_DIGITS.finditer(value):
             digits = self._table.replace_field(read_digits(words[0]), Kind.NUMBER)
             new = match_case(" ".join(spell_number(int(digit)) for digit in digits), words[0])
-            yield Edit(*words.span(), self._table.note(new, words[0]))
+            yield Edit(words.start(), words.end(), self._table.note(new, words[0]))

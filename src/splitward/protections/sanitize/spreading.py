@@ -63,7 +63,7 @@ def find_rare_words(text: str) -> Iterator[Detection]:
         marked = not plain.islower() and not _OPENS.match(text, word.start())
         unusual = frequency(plain) < (10 * _EVERYDAY if marked else _RARE)
         if unusual and len(plain) > 2 and not _IS_TITLE.fullmatch(plain):
-            yield Detection(*word.span(), Kind.TERM)
+            yield Detection(word.start(), word.end(), Kind.TERM)
 
 
 def list_phrases(text: str, spans: Iterable[Detection]) -> Iterator[tuple[str, Kind, bool]]:

@@ -150,7 +150,7 @@ class StandInTable:
         for number in _GROUPED.finditer(text):
             digits = _digits(number[0])
             if len(digits) >= _LONG_NUMBER and len(self._meanings.get(digits, "")) == len(digits):
-                yield Edit(*number.span(), _fill(number[0], self._meanings[digits]))
+                yield Edit(number.start(), number.end(), _fill(number[0], self._meanings[digits]))
 
     def _choose(self, value: str, draws: Iterable[str]) -> str:
         if value not in self.state.chosen:
