@@ -14,7 +14,7 @@ from offload_rigs import offload
 from protections.conftest import decoy_file as decoy_file
 from protections.test_contracts import SPECS, STACKS
 from rigs import connect_locally, new_session
-from tiny import random_examples, save_model
+from tiny import opening_alike, random_examples, save_model
 
 import splitward
 from splitward.client.run_folder import RunFolder
@@ -114,6 +114,15 @@ def test_a_run_resumes_to_the_same_bits_and_answers(train, remote, tmp_path):
 
     assert answer(device=GPU) == answer(device=GPU, remote=remote) == answer(device="cpu")
     answer(device=GPU, temperature=1.0)
+
+
+def test_a_shared_opening_has_the_cpus_losses_and_answers(tiny_checkpoint):
+    examples, found = opening_alike(4, 40), []
+    for device in (GPU, "cpu"):
+        session = new_session(tiny_checkpoint, device=device, micro_batch_tokens=50)
+        losses = [session.train_step(examples, lr=1e-2).loss, session.evaluate(examples)]
+        found.append((losses, list(session.generate(examples, (), 2))))
+    assert found[0] == (pytest.approx(found[1][0], 1e-4), found[1][1])
 
 
 def test_micro_batches_are_large_and_a_run_keeps_its_size_on_the_cpu(train, tmp_path):

@@ -3,6 +3,7 @@
 import torch
 import transformers
 
+from splitward.data.example import Example
 from splitward.testing import BLOCKS, VOCABULARY, WIDTH, byte_tokenizer
 from splitward.testing import random_examples as random_examples
 
@@ -30,3 +31,12 @@ def save_model(folder, family="llama", seed=0, **changes):
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return folder
+
+
+def opening_alike(count, opening, seed=0):
+    """Records that start with the same `opening` tokens, of which the later ones are trained."""
+    (first,) = random_examples(1, 99, opening, opening)
+    return [
+        Example(first.ids + each.ids, first.parts + each.parts, first.trained + each.trained)
+        for each in random_examples(count, seed, 4, 12)
+    ]

@@ -286,6 +286,8 @@ class RunOptions(Strict):
         checkpoint_every: Steps between checkpoints. By default they are 30 seconds or more apart.
         check_share: The share of a server's steps to recompute on this machine; 0 for none.
         max_copies: How many different noisy messages a server may get in place of one.
+        repeat_openings: At home, compute what several records open with, such as a system prompt,
+            for each of them. That is slower, and rounds as a run on a server does.
 
     Example:
         >>> options = splitward.RunOptions(holdout=50, eval_every=100)
@@ -337,4 +339,9 @@ class RunOptions(Strict):
         le=1000,
         description="How many different noisy messages a server may get in place of one. More "
         "than 1 is needed only to go on after a server has cheated.",
+    )
+    repeat_openings: bool = Field(
+        default=False,
+        description="At home, compute what several records open with for each of them. It is "
+        "slower, and rounds as a run on a server does.",
     )

@@ -35,8 +35,9 @@ def stock_adapter(tiny_folder, tmp_path):
 
 
 def test_a_run_goes_on_where_another_ended_and_resumes_without_it(fit, remote, tmp_path):
-    first = fit("first", settings={"rank": 4}, holdout=4)
-    home = fit("home", start_from=tmp_path / "first", settings={"model": None}, holdout=4)
+    as_a_server = {"holdout": 4, "repeat_openings": True}
+    first = fit("first", settings={"rank": 4}, **as_a_server)
+    home = fit("home", start_from=tmp_path / "first", settings={"model": None}, **as_a_server)
     assert home.eval_loss != home.eval_loss_before == first.eval_loss < first.eval_loss_before
     # It has no checkpoint when the source goes, and every step of the server is checked.
     options = {"start_from": tmp_path / "first/adapter", "holdout": 4, "check_share": 1}

@@ -56,7 +56,7 @@ def metrics(run):
 
 
 def test_a_remote_run_equals_a_local_one_and_is_private(train, remote, tmp_path, received):
-    options = RunOptions(holdout=4, eval_every=2)
+    options = RunOptions(holdout=4, eval_every=2, repeat_openings=True)
     local = train("local", options=options)
     assert train(remote=remote, options=options) == local
     assert adapter(tmp_path / "run") == adapter(tmp_path / "local")

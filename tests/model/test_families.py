@@ -16,8 +16,10 @@ from families import (
     through,
     walk_one,
 )
+from tiny import opening_alike
 
 from splitward.attacks.solvers.prefixes import Prefixes
+from splitward.data.batches import pack
 from splitward.errors import InputError
 from splitward.model.adapters import make_trainable, trainable_shapes
 from splitward.model.attention import Cache, Continued, Packed, Rule
@@ -25,6 +27,7 @@ from splitward.model.cache import Caches
 from splitward.model.checkpoint import open_checkpoint
 from splitward.model.comparison import COVERED
 from splitward.model.compute import Compute
+from splitward.model.openings import Shared
 from splitward.model.slices import Slice
 from splitward.model.streamed import StreamedSlice
 from splitward.schemes.offload.slices import OffloadedSlice
@@ -65,6 +68,22 @@ def test_cached_passes_give_the_stock_logits(folder):
     found = [padded[:3], *(s[0] for s in steps), *rest], [prompt, *(s[1] for s in steps)]
     for ids, pieces in zip((one, other), found, strict=True):
         assert gap(torch.cat(pieces), stock(input_ids=ids[None], use_cache=False).logits[0]) < 1e-4
+
+
+@pytest.mark.parametrize("opening", [9, 67])
+def test_a_shared_opening_has_the_logits_and_gradients_of_whole_sequences(folder, opening):
+    slices, examples = cut_up(open_checkpoint(folder)), opening_alike(3, opening)
+    weights = list(make_trainable(AdapterSettings(full=True), *slices).values())
+    whole, shared = pack(examples, CPU.device), pack(examples, CPU.device, 1000)
+    layout = Packed(whole.lengths)
+    expected = through(slices, whole.ids, [layout] * 3)
+    found = through(slices, shared.ids, [Shared(layout, shared.openings)] * 3)[shared.openings.rows]
+    assert gap(found, expected) < 1e-4
+    gradients = (
+        torch.autograd.grad(each.sin().sum(), weights, materialize_grads=True)
+        for each in (found, expected)
+    )
+    assert gap(*(torch.cat([each.flatten() for each in some]) for some in gradients)) < 1e-3
 
 
 def test_a_continued_pass_has_the_gradient_of_a_whole_one(folder):

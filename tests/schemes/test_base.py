@@ -31,7 +31,8 @@ def settings(tiny_folder):
 def test_it_trains_and_answers_through_a_server_as_at_home(data, settings, tmp_path):
     splitward.make_certificates(tmp_path / "certs", ["127.0.0.1"])
     home, run = tmp_path / "home", tmp_path / "run"
-    splitward.train(data, home, settings=settings)
+    options = splitward.RunOptions(repeat_openings=True)
+    splitward.train(data, home, settings=settings, options=options)
     certs = tmp_path / "certs/server"
     with splitward.serve(settings.model, "127.0.0.1:0", certs, plugins=[Negated]) as address:
         remote = splitward.Remote(

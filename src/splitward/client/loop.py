@@ -93,6 +93,7 @@ class TrainingLoop:
 
     def complete(self, session: Session, retry_seconds: float | None) -> dict[str, Tensor]:
         """Train to the end, and give the trained weights of all three slices."""
+        session.share_openings = not self._options.repeat_openings
         if not self._folder.has_good_checkpoint:
             own = session.state_dict(trunk=False)
             self._first_state = {name: _kept(each) for name, each in own.items()}

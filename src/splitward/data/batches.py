@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -16,6 +17,25 @@ from splitward.settings import TrainSettings
 FILLER = 0
 """Any token will do: it follows the record, so a causal model's real positions never see it."""
 
+# Sharing copies each block's keys and values. It must spare this much of a record, and of a batch.
+_SHORTEST_OPENING, _LEAST_SPARED = 8, 0.05
+
+
+@dataclass(frozen=True)
+class Openings:
+    """Which tokens of a batch have no row of their own, since another example opens with them."""
+
+    lengths: list[int]
+    borrowed: list[int]
+    """How many of each example's first tokens."""
+    rows: Tensor  # [all tokens]: the row that stands for each
+    own: Tensor  # [rows]: each row's place among all tokens
+
+    @property
+    def own_lengths(self) -> list[int]:
+        """The rows of each example: those of its last tokens."""
+        return [length - some for length, some in zip(self.lengths, self.borrowed, strict=True)]
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -25,6 +45,8 @@ class Batch:
     ids: Tensor  # [tokens]
     supervised: Tensor  # [labels]: the positions whose next token is trained
     labels: Tensor  # [labels]
+    openings: Openings | None = None
+    """Only at home. `ids` and `supervised` then count rows, and a row can have several labels."""
 
     @property
     def lengths(self) -> tuple[int, ...]:
@@ -32,16 +54,58 @@ class Batch:
         return tuple(map(len, self.examples))
 
 
-def pack(examples: Sequence[Example], device: torch.device) -> Batch:
-    """Lay examples end to end on `device`, with no padding."""
+def pack(examples: Sequence[Example], device: torch.device, share_up_to: int = 0) -> Batch:
+    """Lay examples end to end on `device`, with no padding.
+
+    If none is longer than `share_up_to`, an opening that several have is laid down once.
+    """
     ids = torch.tensor([token for example in examples for token in example.ids])
     predicts = [flag for example in examples for flag in (*example.trained[1:], False)]
     supervised = torch.tensor(predicts).nonzero().squeeze(1)
-    # Made here and sent without blocking, so as not to wait for a GPU's queue of work.
-    tensors = (
-        each.to(device, non_blocking=True) for each in (ids, supervised, ids[supervised + 1])
-    )
-    return Batch(tuple(examples), *tensors)
+    labels, openings = ids[supervised + 1], None
+
+    def placed(tensor: Tensor) -> Tensor:
+        """Made here and sent without blocking, so as not to wait for a GPU's queue of work."""
+        return tensor.to(device, non_blocking=True)
+
+    if any(borrowed := borrowed_tokens(examples, share_up_to)):
+        rows, own = _shared_rows(examples, borrowed)
+        openings = Openings(list(map(len, examples)), borrowed, placed(rows), placed(own))
+        ids, supervised = ids[own], rows[supervised]
+    return Batch(tuple(examples), placed(ids), placed(supervised), placed(labels), openings)
+
+
+def shared_length(first: Example, second: Example) -> int:
+    """Count the tokens that `second` can take from `first`. Its last is always its own."""
+    pairs = enumerate(zip(first.ids, second.ids[:-1], strict=False))
+    alike = next((at for at, (a, b) in pairs if a != b), min(len(first), len(second) - 1))
+    return alike if alike >= _SHORTEST_OPENING else 0
+
+
+def borrowed_tokens(examples: Sequence[Example], longest: int) -> list[int]:
+    """Count each example's first tokens that `pack`, sharing up to `longest`, leaves out."""
+    borrowed, none = [0] * len(examples), [0] * len(examples)
+    if any(len(example) > longest for example in examples):
+        return none
+    for lender, taker in _neighbours(examples):
+        borrowed[taker] = shared_length(examples[lender], examples[taker])
+    return borrowed if sum(borrowed) >= _LEAST_SPARED * sum(map(len, examples)) else none
+
+
+def _neighbours(examples: Sequence[Example]) -> list[tuple[int, int]]:
+    """In sorted order, no earlier example shares more with one than the one just before it."""
+    return list(pairwise(sorted(range(len(examples)), key=lambda index: examples[index].ids)))
+
+
+def _shared_rows(examples: Sequence[Example], borrowed: Sequence[int]) -> tuple[Tensor, Tensor]:
+    starts = [0, *accumulate(map(len, examples))]
+    spans = zip(starts, borrowed, starts[1:], strict=False)
+    own = torch.cat([torch.arange(start + some, stop) for start, some, stop in spans])
+    rows = own.new_zeros(starts[-1]).index_copy(0, own, torch.arange(len(own)))
+    each = rows.split(list(map(len, examples)))
+    for lender, taker in _neighbours(examples):
+        each[taker][: borrowed[taker]] = each[lender][: borrowed[taker]]
+    return rows, own
 
 
 def micro_batches(examples: Sequence[Example], tokens: int) -> list[list[Example]]:

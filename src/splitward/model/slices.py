@@ -23,6 +23,7 @@ from splitward.model.comparison import require_faithful
 from splitward.model.compute import Compute, copy_to_device
 from splitward.model.kernels import fuse_norms
 from splitward.model.logits import Logits, rows_at_once
+from splitward.model.openings import Shared
 from splitward.model.skeleton import Skeleton
 
 
@@ -195,7 +196,8 @@ class Slice(nn.Module):
     def chunked_logits(self, states: Tensor, layout: Layout, keep: Tensor) -> Logits:
         """As `logits`, for any number of positions."""
         chunk = rows_at_once(self.checkpoint.config.vocab_size, self.checkpoint.width)
-        if len(keep) <= chunk:
+        # Only `index_select` adds up the gradients of a repeated row in a fixed order.
+        if len(keep) <= chunk and not isinstance(layout, Shared):
             return Logits(self.logits(states, layout, keep).float())
         last = self._run(states, layout, leave_after=self.blocks[-1])
         learns = any(
@@ -203,7 +205,7 @@ class Slice(nn.Module):
             for name, weight in self.model.named_parameters()
             if not name.startswith(f"{self.blocks_path}.")
         )
-        return Logits(last[keep], self._output, chunk, learns)
+        return Logits(last.index_select(0, keep), self._output, chunk, learns)
 
     def _output(self, last: Tensor) -> Tensor:
         """The last block's [rows, width] output to logits, by all that follows it in the model."""

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from splitward.data.batches import Batch
 from splitward.model.adapters import Weights
-from splitward.model.attention import Layout
+from splitward.model.attention import Layout, Packed
 from splitward.model.logits import Logits
+from splitward.model.openings import sharing
 from splitward.model.slices import Slice
 from splitward.wire.messages import Mode
 
@@ -47,6 +48,11 @@ class Crossing:
     """Under each protection, the tensor that it was last given to protect. Its noise follows it."""
     noisy: set[object] = field(default_factory=set, repr=False)
     """The protections that have drawn noise for it."""
+
+    @property
+    def packing(self) -> Layout:
+        """The layout of its rows, outside generation."""
+        return sharing(Packed(self.lengths), self.batch.openings)
 
     @property
     def place(self) -> tuple[str, int, int, str, Tensor]:

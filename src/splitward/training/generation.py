@@ -14,6 +14,7 @@ from splitward.data.batches import FILLER, pack
 from splitward.data.example import Example, Part
 from splitward.errors import InputError
 from splitward.model.cache import Caches
+from splitward.model.openings import sharing
 from splitward.protections.base import Crossing
 from splitward.secret import digest
 from splitward.settings import Sampling
@@ -107,6 +108,7 @@ def generate_tokens(
     call: int,
     message_log: MessageLog | None,
     announce: Callable[[Crossing], None],
+    share_up_to: int,
 ) -> Iterator[tuple[int, int]]:
     """Do the work of `Session.generate`. Each round is shown to `announce` before it is sent."""
     device, room = model.compute.device, model.context.checkpoint.max_positions
@@ -133,23 +135,27 @@ def generate_tokens(
     for part in range(rounds):
         rows, sequences = tuple(live), tuple(live.values())
         fresh = lengths = tuple(len(live[row]) - sent[row] for row in rows)
-        batch, real = pack(sequences, device), fresh if pads_prompts and not part else ()
+        batch = pack(sequences, device, 0 if part else share_up_to)
+        real = fresh if pads_prompts and not part else ()
         if shape and real:
             batch = shape.pack(sequences, device)
             lengths = batch.lengths
         crossing = Crossing("generate", "generation", call, part, batch, lengths, rows, real=real)
         crossing.origin = origin
         announce(crossing)
-        pieces = zip(batch.ids.split(list(batch.lengths)), lengths, strict=True)
-        ids = torch.cat([piece[-length:] for piece, length in pieces])
+        ids, openings = batch.ids, batch.openings
+        if lengths != batch.lengths:
+            pieces = zip(ids.split(list(batch.lengths)), lengths, strict=True)
+            ids = torch.cat([piece[-length:] for piece, length in pieces])
         if isinstance(trunk, Predictor):
             logits = trunk.predict(request_for(crossing), ids)()
         else:
-            layout = head_caches.next(rows, lengths, real)
+            layout = sharing(head_caches.next(rows, lengths, real), openings)
             received = SplitPass(model, trunk, crossing, message_log, (ids, layout)).receive()
             last = torch.tensor([0, *lengths[:-1]]).cumsum(0).add(torch.tensor(fresh) - 1)
-            layout = tail_caches.next(rows, lengths, real)
-            logits = model.logits(crossing, received, layout, last.to(device))
+            layout, last = sharing(tail_caches.next(rows, lengths, real), openings), last.to(device)
+            keep = openings.rows[last] if openings else last
+            logits = model.logits(crossing, received, layout, keep)
         chosen = sampler.choose(logits, sequences, [draws[row] for row in rows])
         if message_log and crossing.noisy:
             chosen = message_log.choice(crossing, chosen)

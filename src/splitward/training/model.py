@@ -148,7 +148,7 @@ class ClientModel:
     def _losses(self, crossing: Crossing, received: Tensor) -> tuple[Logits, Tensor]:
         batch, count = crossing.batch, len(crossing.batch.labels)
         keep = every_position(batch) if self.protections.shape else batch.supervised
-        layout = Packed(crossing.lengths)
+        layout = crossing.packing
         logits = self.tail.chunked_logits(self.incoming(crossing, received, layout), layout, keep)
         losses = logits.losses(pad(batch.labels, (0, len(keep) - count)))
         return logits[:count], losses[:count]

@@ -4,7 +4,7 @@ import math
 import secrets
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import zip_longest
@@ -13,13 +13,15 @@ from typing import ClassVar, Protocol
 import torch
 from torch import Tensor
 
-from splitward.data.batches import micro_batches, pack, step_records
+from splitward.data.batches import pack, step_records
 from splitward.data.example import Example
 from splitward.errors import InputError
 from splitward.model.checkpoint import Checkpoint
 from splitward.model.compute import Workers, deterministic, share_cores
+from splitward.model.openings import longest_sharing
 from splitward.model.quantised import load_trunk
 from splitward.protections.base import WARM_UP, Crossing
+from splitward.protections.mixins import TextMixin
 from splitward.protections.stack import ProtectionSpecs, spec_text
 from splitward.secret import digest
 from splitward.settings import Cut, TrainSettings
@@ -27,7 +29,15 @@ from splitward.terminal import plural
 from splitward.training.generation import Predictor, Sampler, generate_tokens
 from splitward.training.message_log import MessageLog
 from splitward.training.model import ClientModel
-from splitward.training.step import OpenPass, SplitPass, request_for, send_ahead, take_step
+from splitward.training.openings import Passes, plan_passes
+from splitward.training.step import (
+    IN_FLIGHT,
+    OpenPass,
+    SplitPass,
+    request_for,
+    send_ahead,
+    take_step,
+)
 from splitward.training.trunk import LocalTrunk, Trunk
 from splitward.wire.connection import Connection
 from splitward.wire.messages import Mode
@@ -83,6 +93,8 @@ class Session:
         self.compute = context.compute
         self.sent: list[SentBatch] = []
         """Each micro-batch so far, if it was opened with `keep_sent`."""
+        self.share_openings = True
+        """Whether an opening that records share is computed once, where nothing is sent."""
         self._message_log: MessageLog | None = None
         self._before_sending: Callable[[], None] | None = None
 
@@ -176,8 +188,8 @@ class Session:
         else:
             crossings = self._crossings("train", "train", examples, decoys)
         passes = (SplitPass(self._model, trunk, each, self._message_log) for each in crossings)
-        with self._share_of_cores(), deterministic(self.compute.device):
-            loss = take_step(self._model, trunk, passes, labels, lr)
+        with self._share_of_cores(examples) as in_flight, deterministic(self.compute.device):
+            loss = take_step(self._model, trunk, passes, labels, lr, in_flight)
         real = [each for each, decoy in zip_longest(examples, decoys) if not decoy]
         loss *= labels / _labels(real)
         return StepResult(self.step, loss, sum(map(len, real)), time.perf_counter() - started)
@@ -202,8 +214,8 @@ class Session:
             passes = (SplitPass(model, trunk, each, self._message_log) for each in crossings)
             losses = (model.label_losses(t.crossing, t.receive()) for t in send_ahead(passes))
         found: dict[int, float] = {}
-        with self._share_of_cores():
-            for loss, group in zip(losses, self._micro_batches(sequences), strict=True):
+        with self._share_of_cores(sequences):
+            for loss, group in zip(losses, self._passes(sequences).groups, strict=True):
                 parts = loss.cpu().double().split([sum(each.trained[1:]) for each in group])
                 found |= {id(e): float(part.sum()) for e, part in zip(group, parts, strict=True)}
         return [found[id(example)] for example in examples]
@@ -226,6 +238,7 @@ class Session:
         return generate_tokens(
             self._model, self._trunk, prompts, stop, max_new_tokens, sampler=sampler or Sampler(),
             ended=ended, call=call, message_log=self._message_log, announce=self._announce,
+            share_up_to=self._share_up_to(),
         )  # fmt: skip
 
     def forward(self, examples: Sequence[Example], step: int, part: int) -> OpenPass:
@@ -298,8 +311,23 @@ class Session:
         assert not isinstance(self._trunk, Predictor)
         return self._trunk
 
-    def _share_of_cores(self) -> AbstractContextManager[None]:
-        return share_cores(self.compute.device) if self._trunk.same_machine else nullcontext()
+    @contextmanager
+    def _share_of_cores(self, examples: Sequence[Example]) -> Iterator[int]:
+        """Divide the cores among the passes of these examples. Gives how many run at once."""
+        trunk, (groups, merged) = self._trunk, self._passes(examples)
+        alone = merged or (len(groups) == 1 and not self.compute.is_accelerator)
+        if alone and isinstance(trunk, LocalTrunk):
+            with trunk.in_turn():
+                yield 1
+        else:
+            with share_cores(self.compute.device) if trunk.same_machine else nullcontext():
+                yield IN_FLIGHT
+
+    def _share_up_to(self) -> int:
+        """The longest record that may share its opening. A protection needs each record's own."""
+        on_text = all(isinstance(each, TextMixin) and not each.alters for each in self.protections)
+        shares = self.share_openings and on_text and isinstance(self._trunk, LocalTrunk)
+        return longest_sharing(self.checkpoint) if shares else 0
 
     def _announce(self, crossing: Crossing) -> None:
         if self._before_sending:
@@ -309,10 +337,11 @@ class Session:
             place = crossing.mode, crossing.phase, crossing.step, crossing.part
             self.sent.append(SentBatch(*place, crossing.batch.examples))
 
-    def _micro_batches(self, examples: Sequence[Example]) -> list[list[Example]]:
-        shape = self.protections.shape
-        grouped = shape.micro_batches if shape else micro_batches
-        return grouped(examples, self.settings.micro_batch_tokens)
+    def _passes(self, examples: Sequence[Example]) -> Passes:
+        tokens = self.settings.micro_batch_tokens
+        if shape := self.protections.shape:
+            return Passes(shape.micro_batches(examples, tokens))
+        return plan_passes(examples, tokens, self._share_up_to())
 
     def _crossings(
         self, mode: Mode, phase: str, examples: Sequence[Example], decoys: Sequence[bool] = ()
@@ -327,8 +356,8 @@ class Session:
             )
         shape = self.protections.shape
         origin = digest(*self.protections.parameters())
-        for part, group in enumerate(self._micro_batches(examples)):
-            batch = pack(group, self.compute.device)
+        for part, group in enumerate(self._passes(examples).groups):
+            batch = pack(group, self.compute.device, self._share_up_to())
             crossing = Crossing(mode, phase, self.step, part, batch, batch.lengths, origin=origin)
             crossing.decoys = tuple(id(each) in marked for each in group)
             self._announce(crossing)

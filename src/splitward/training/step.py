@@ -17,7 +17,7 @@ from splitward.model.attention import Layout, Packed
 from splitward.protections.base import Crossing
 from splitward.training.message_log import MessageLog
 from splitward.training.model import ClientModel
-from splitward.training.trunk import Trunk
+from splitward.training.trunk import LocalTrunk, Trunk
 from splitward.wire.messages import Apply, Backward, Forward
 
 # Micro-batches out at once. It bounds both parties' activation memory.
@@ -29,11 +29,16 @@ T = TypeVar("T")
 
 
 def take_step(
-    model: ClientModel, trunk: Trunk, passes: Iterable["SplitPass"], labels: int, lr: float
+    model: ClientModel,
+    trunk: Trunk,
+    passes: Iterable["SplitPass"],
+    labels: int,
+    lr: float,
+    in_flight: int = IN_FLIGHT,
 ) -> float:
     """Train on one step's micro-batches, which have `labels` trained tokens. Gives the loss."""
     step, clip = model.optimiser.steps, model.context.training.clip
-    loss, trunk_norm = accumulate_gradients(model, passes, labels)
+    loss, trunk_norm = accumulate_gradients(model, passes, labels, in_flight)
     own_norm = model.squared_norm()
     if not math.isfinite(loss + trunk_norm + own_norm):
         raise SplitwardError(
@@ -51,14 +56,14 @@ def take_step(
 
 @torch.enable_grad()
 def accumulate_gradients(
-    model: ClientModel, passes: Iterable["SplitPass"], labels: int
+    model: ClientModel, passes: Iterable["SplitPass"], labels: int, in_flight: int = IN_FLIGHT
 ) -> tuple[float, float]:
     """Run one step's passes. Gives the real records' summed loss over `labels`, and the squared
     norm of the trunk's gradient."""
     returning: deque[SplitPass] = deque()
     total = squared_norm = 0.0
     model.discard_gradients()
-    for each in send_ahead(passes):  # The head, and the trunk's forward pass.
+    for each in send_ahead(passes, in_flight):  # The head, and the trunk's forward pass.
         loss, gradient = model.learn(each.crossing, each.receive(), labels)  # The tail, both ways.
         total += loss / labels
         if each.crossing.mode != "train":
@@ -66,7 +71,7 @@ def accumulate_gradients(
             continue
         each.send_gradient(gradient)  # The trunk's backward pass.
         returning.append(each)
-        if len(returning) > IN_FLIGHT:
+        if len(returning) > in_flight or in_flight == 1:
             squared_norm = returning.popleft().finish(labels)  # The head's.
     while returning:
         squared_norm = returning.popleft().finish(labels)
@@ -90,12 +95,17 @@ class SplitPass:
         require: Callable[[Tensor], None] = lambda states: None,
     ) -> None:
         self._model, self._trunk, self.crossing, self._log = model, trunk, crossing, message_log
-        ids, layout = newest or (crossing.batch.ids, Packed(crossing.lengths))
+        ids, layout = newest or (crossing.batch.ids, crossing.packing)
         self.sent = model.outgoing(crossing, ids, layout)
         require(self.sent)
         if message_log and crossing.noisy:
             self.sent = message_log.states(crossing, self.sent)
-        self._reply = trunk.forward(request_for(crossing), self.sent)
+        if openings := crossing.batch.openings:
+            assert isinstance(trunk, LocalTrunk), "a server gets every record whole"
+            reply = trunk.start_forward(request_for(crossing), self.sent, openings)
+            self._reply: Callable[[], Tensor] = reply.result
+        else:
+            self._reply = trunk.forward(request_for(crossing), self.sent)
 
     def receive(self) -> Tensor:
         """Wait for the trunk's output."""
@@ -156,12 +166,12 @@ class OpenPass:
             raise InputError(NEEDS_TRAIN)
 
 
-def send_ahead(started: Iterable[T]) -> Iterator[T]:
+def send_ahead(started: Iterable[T], in_flight: int = IN_FLIGHT) -> Iterator[T]:
     """Give each item of a lazy iterable in turn, with the next few already on their way."""
     ahead: deque[T] = deque()
     for each in started:
         ahead.append(each)
-        if len(ahead) == IN_FLIGHT:
+        if len(ahead) == in_flight:
             yield ahead.popleft()
     while ahead:
         yield ahead.popleft()

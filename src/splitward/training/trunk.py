@@ -4,19 +4,22 @@ A server wraps `LocalTrunk` in frame checks. Training at home calls it directly.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
+from splitward.data.batches import Openings
 from splitward.errors import InputError, ProtocolError
 from splitward.model.adapters import make_trainable
 from splitward.model.attention import Cache, Layout, Packed
 from splitward.model.cache import Caches, slots
 from splitward.model.compute import copy_to_device, copy_to_host, deterministic
+from splitward.model.openings import COPIES_PER_TOKEN, sharing
 from splitward.model.optimiser import Optimiser
 from splitward.model.slices import Slice
 from splitward.settings import AdapterSettings
@@ -132,7 +135,7 @@ class LocalTrunk:
         tuning: AdapterSettings,
         entry: Tensor | None,
         limits: Limits,
-        workers: Executor,
+        workers: Executor | None,
     ) -> None:
         self.blocks, self._limits, self._workers = blocks, limits, workers
         self.optimiser = Optimiser(make_trainable(tuning, blocks), tuning.weight_decay)
@@ -142,15 +145,27 @@ class LocalTrunk:
         self._running: list[Future[Any]] = []
         self._collector = ThreadPoolExecutor(1, "collector")
 
+    @contextmanager
+    def in_turn(self) -> Iterator[None]:
+        """Run each pass as it is asked for, on the caller's thread and with all of its cores."""
+        self.wait()
+        workers, self._workers = self._workers, None
+        try:
+            yield
+        finally:
+            self._workers = workers
+
     def forward(self, request: Forward, states: Tensor) -> Callable[[], Tensor]:
         return self.start_forward(request, states).result
 
     def backward(self, request: Backward, gradient: Tensor) -> Callable[[], Returned]:
         return self.start_backward(request, gradient).result
 
-    def start_forward(self, request: Forward, states: Tensor) -> Future[Tensor]:
+    def start_forward(
+        self, request: Forward, states: Tensor, openings: Openings | None = None
+    ) -> Future[Tensor]:
         """Do as `forward`, and give a future. Its result has the device and dtype of `states`."""
-        layout = self.layouts.next(request)
+        layout = sharing(self.layouts.next(request), openings)
         inputs = copy_to_device(states.detach(), self.blocks.compute.device)
         part = self._open_part(request, inputs) if request.mode == "train" else None
 
@@ -229,7 +244,7 @@ class LocalTrunk:
 
     def _start(self, launch: Callable[[], Callable[[], T]]) -> Future[T]:
         compute = self.blocks.compute
-        if not compute.takes_threads:
+        if not (compute.takes_threads and self._workers):
             return _at_once(launch)
 
         def run() -> Any:
@@ -250,14 +265,14 @@ class LocalTrunk:
             self.optimiser.discard_gradients()
         if len(self._parts) >= MAX_OPEN_PARTS:
             raise InputError(f"at most {MAX_OPEN_PARTS} forward passes may await their backward")
-        keep = self._can_hold(len(states))
+        keep = self._can_hold(len(states), sum(request.lengths) - len(states))
         if not keep:
             self.require_room(len(states))
         part = _OpenPart(states.requires_grad_(), len(states) * keep)
         self._parts[request.step, request.part] = part
         return part
 
-    def _can_hold(self, tokens: int) -> bool:
+    def _can_hold(self, tokens: int, borrowed: int) -> bool:
         """Whether to keep a pass's activations. Recomputing them gives the same bits."""
         compute, most, parts = self.blocks.compute, self._limits.max_held_tokens, self._parts
         if self._limits.stream_trunk:
@@ -266,6 +281,7 @@ class LocalTrunk:
         if most is not None:
             return held <= most
         unallocated = tokens + sum(p.held_tokens for p in parts.values() if p.output is None)
+        unallocated += borrowed // COPIES_PER_TOKEN
         fits = unallocated * self.blocks.activation_bytes < compute.free_memory()
         return fits and (compute.is_accelerator or held <= HELD_IN_MAIN_MEMORY)
 
