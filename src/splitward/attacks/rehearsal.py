@@ -13,6 +13,7 @@ from splitward.attacks.knowledge import Knowledge
 from splitward.attacks.solvers.budget import check_budget
 from splitward.attacks.solvers.prefixes import TOKENS_AT_ONCE, Prefixes, runs
 from splitward.attacks.solvers.probing import Scaling, TokenProbe
+from splitward.attacks.solvers.rounded import round_blocks
 from splitward.attacks.view import ServerView
 from splitward.data.encoding import encode, encode_prompt, labelled_example
 from splitward.data.example import Example, Part
@@ -31,7 +32,10 @@ from splitward.training.session import Session
 
 ROW_TOKENS = 64
 _CONTEXT_TOKENS = 7
-_SIGNATURE_BLOCKS = 3
+_QUICK, _THOROUGH = (1, 3), (3, 12)
+"""A probe's blocks for signatures, and its tokens to fit on for each unit of width."""
+_CLEAR = 8
+"""How far out tokens must lie, in spreads of context and noise, for a quick probe to do as well."""
 SAMPLED_TEXT = "With no auxiliary text, it learns from text sampled from the public model."
 _LONGEST = 256
 _SAMPLED_TOKENS = 48
@@ -125,18 +129,18 @@ def token_table(knowledge: Knowledge, blocks: int) -> Tensor:
     """[vocabulary, width]: every token's state after the first `blocks`, in one fixed context."""
 
     def fit() -> dict[str, Tensor]:
-        head = knowledge.head(blocks)
+        head = round_blocks(knowledge.head(blocks))
         return {"states": states_after(head, random_tokens(vocabulary(head), _CONTEXT_TOKENS, 0))}
 
     return knowledge.stored(f"table {blocks}", fit)["states"]
 
 
-def signatures(view: ServerView) -> Tensor:
-    """Each token's standardised state a few blocks in.
+def signatures(view: ServerView, blocks: int) -> Tensor:
+    """Each token's standardised state after at most `blocks` blocks.
 
     Later states are closer to linear in these than in the embeddings.
     """
-    table = token_table(view.knowledge, min(view.cut.head, _SIGNATURE_BLOCKS))
+    table = token_table(view.knowledge, min(view.cut.head, blocks))
     scaling = Scaling.of(table)
     return torch.cat([scaling(rows).to(table.dtype) for rows in table.split(TOKENS_AT_ONCE)])
 
@@ -156,11 +160,20 @@ def distortions(specs: ProtectionSpecs) -> ProtectionSpecs:
 def probe_of(view: ServerView, head: Slice, copies: int = 1) -> TokenProbe:
     """A probe of `head` under the protection's distortions, fitted on random tokens.
 
-    It is for states that are the mean of `copies` crossings.
+    It is for states that are the mean of `copies` crossings. A quick fit serves unless most of the
+    model is in the head, or it shows that noise leaves the tokens hard to tell apart.
     """
+    if 2 * view.cut.head <= view.knowledge.checkpoint.blocks:
+        probe = _fit_probe(view, head, copies, *_QUICK)
+        if probe.sizes.median() > _CLEAR:
+            return probe
+    return _fit_probe(view, head, copies, *_THOROUGH)
+
+
+def _fit_probe(view: ServerView, head: Slice, copies: int, blocks: int, tokens: int) -> TokenProbe:
     knowledge, specs = view.knowledge, distortions(view.protections)
     length = min(ROW_TOKENS, knowledge.checkpoint.max_positions)
-    count = max(12 * knowledge.checkpoint.width, 4096) // length
+    count = tokens * max(knowledge.checkpoint.width, 512) // length
     rows = random_tokens(vocabulary(head), count * length, knowledge.seed).view(count, length)
     sent = clean = head_states(head, rows).flatten(0, 1)
     if specs:
@@ -169,7 +182,7 @@ def probe_of(view: ServerView, head: Slice, copies: int = 1) -> TokenProbe:
         sent = clean.lerp(sent_states(ends, list(map(as_example, rows.tolist()))), copies**-0.5)
     ids = rows.flatten().to(clean.device)
     positions = Packed([length] * count).positions.to(clean.device)
-    return TokenProbe.fit(signatures(view), ids, positions, sent, clean)
+    return TokenProbe.fit(signatures(view, blocks), ids, positions, sent, clean)
 
 
 def fitted_probe(view: ServerView, copies: int = 1) -> TokenProbe:
@@ -180,7 +193,8 @@ def fitted_probe(view: ServerView, copies: int = 1) -> TokenProbe:
     # An outsider's code may change under one name, and a stale probe would look like privacy.
     if plugins := plugins_in(specs):
         return knowledge.fitted((key, *plugins), fit)
-    return TokenProbe(**knowledge.stored(key, lambda: vars(fit())))
+    tensors = knowledge.stored(key, lambda: knowledge.fitted((key,), fit).state_dict())
+    return knowledge.fitted((key,), lambda: TokenProbe(**tensors))
 
 
 def whole_model(knowledge: Knowledge) -> Slice:

@@ -5,7 +5,8 @@ from torch import Tensor
 
 TINY = 1e-20
 _STRIPES = 32
-_QUERIES_AT_ONCE = 256
+QUERIES_AT_ONCE = 160
+"""Their scores take under 32 MiB, above which each chunk would be new pages from the system."""
 
 
 def product(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
@@ -74,19 +75,21 @@ class Table:
         self, queries: Tensor, count: int, bias: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """The [queries, count] best scores and their row numbers, best first."""
-        found = []
-        for chunk in queries.to(self.rows.dtype).split(_QUERIES_AT_ONCE):
-            scores = chunk @ self.rows.T
-            found.append(top(scores if bias is None else scores.add_(bias), count))
+        chunks = queries.to(self.rows.dtype).split(QUERIES_AT_ONCE)
+        found = [top(self._multiply(chunk, bias), count) for chunk in chunks]
         scores, ids = map(torch.cat, zip(*found, strict=True))
         return scores.float(), ids
+
+    def _multiply(self, queries: Tensor, bias: Tensor | None) -> Tensor:
+        scores = queries @ self.rows.T
+        return scores if bias is None else scores.add_(bias)
 
     def best(self, queries: Tensor, count: int, bias: Tensor | None = None) -> Tensor:
         return self.ranked(queries, count, bias)[1]
 
     def scores(self, queries: Tensor, ids: Tensor) -> Tensor:
         """The [queries, count] products with the rows `ids`, in float32."""
-        pieces = zip(queries.split(_QUERIES_AT_ONCE), ids.split(_QUERIES_AT_ONCE), strict=True)
+        pieces = zip(queries.split(QUERIES_AT_ONCE), ids.split(QUERIES_AT_ONCE), strict=True)
         return torch.cat([(self.rows[some].float() @ q[:, :, None])[..., 0] for q, some in pieces])
 
 

@@ -4,19 +4,22 @@ A state is modelled as a linear function of its token's signature, plus context 
 is of that function, not of classes, so a probe names tokens that it was never shown.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from splitward.attacks.solvers.linear import TINY, Table, product, ridge, shrinkage, whitener
+from splitward.attacks.solvers.rounded import SketchedTable, product_with
 
 _MOST_SPREADS = 24
 _MOST_SPREADS_AT_FIRST = 4
 _GAIN_SPREAD = 0.3
 """How much context stretches or shrinks a token's mark on its state."""
 _LEAST_PRIOR_WEIGHT = 0.3
+_PENALTY = 1.5
+"""What holds a fit to the plainest map, in tokens for each unit of width."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,10 @@ class TokenProbe:
     """[vocabulary, width] unit rows: where each token's states lie."""
     sizes: Tensor
     """[vocabulary]: how far out they lie."""
+    _table: Table = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_table", SketchedTable(self.directions))
 
     @classmethod
     def fit(
@@ -67,11 +74,17 @@ class TokenProbe:
         signal = scaling(clean[~first].float())
         signal -= signal.mean(0)
         signal *= (signal * outputs).sum() / (signal.square().sum() + TINY)
-        weights = ridge(inputs, signal, 1e-3)
+        # A block adds to its input, so most of a signature is still in the same coordinates. The
+        # map is held to that, and so needs a quarter of the tokens that a free one would.
+        kept = (inputs * signal).sum(0) / (inputs.square().sum(0) + TINY)
+        weights = ridge(inputs, signal - kept * inputs, _PENALTY * len(kept) / len(inputs))
+        weights.diagonal().add_(kept)
         errors = outputs - product(inputs, weights, dtype)
         scatter = errors.T @ errors
         whiten = whitener(scatter / len(errors), shrinkage(errors, scatter))
-        rows = (signatures - typical.to(dtype)) @ (weights @ whiten).to(dtype)
+        place, rows = product_with((weights @ whiten).T.to(dtype)), torch.empty_like(signatures)
+        for some, placed in zip(signatures.split(1024), rows.split(1024), strict=True):
+            placed.copy_(place(some - typical.to(dtype), None))
         sizes = torch.linalg.vector_norm(rows, dim=1).float() + TINY
         return cls(
             scaling.centre + mean * scaling.spread,
@@ -81,6 +94,10 @@ class TokenProbe:
             rows.div_(sizes[:, None].to(dtype)),
             sizes,
         )
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The arguments that make this probe again."""
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
     @property
     def scaling(self) -> Scaling:
@@ -108,7 +125,7 @@ class TokenProbe:
 
     def point(self, ids: Tensor) -> Tensor:
         """Where these tokens' states lie on average."""
-        return self.directions[ids] * self.sizes[ids, None]
+        return self.directions[ids] * self.sizes[ids][..., None]
 
     def log_likelihood(self, along: Tensor, ids: Tensor) -> Tensor:
         """Of tokens, up to a constant, given a point's projections `along` their directions."""
@@ -116,14 +133,18 @@ class TokenProbe:
         stretch = (along - sizes).square() / (1 + (_GAIN_SPREAD * sizes).square())
         return (along.clamp_min(0).square() - stretch) / 2
 
-    def best(self, points: Tensor, count: int, log_prior: Tensor) -> Tensor:
-        """The [tokens, count] likeliest tokens, best first."""
+    def best(
+        self, points: Tensor, count: int, log_prior: Tensor, among: Tensor | None = None
+    ) -> Tensor:
+        """The [tokens, count] likeliest tokens, best first: of all, or `among` each point's own."""
         size = float(self.sizes.median())
         # Strong evidence is overconfident, as context is far from Gaussian.
         weight = max(_LEAST_PRIOR_WEIGHT, 1 / max(size, 1))
         bias = (weight * (log_prior - log_prior.mean())).to(self.dtype)
-        scores, ids = Table(self.directions).ranked(points, count + 8, bias)
-        scores = (
-            self.log_likelihood(scores - bias[ids], ids) + weight * max(size, 1) * log_prior[ids]
-        )
+        if among is None:
+            scores, ids = self._table.ranked(points, count + 8, bias)
+            along = scores - bias[ids]
+        else:
+            along, ids = self._table.scores(points, among), among
+        scores = self.log_likelihood(along, ids) + weight * max(size, 1) * log_prior[ids]
         return ids.gather(1, scores.topk(min(count, ids.shape[1])).indices)

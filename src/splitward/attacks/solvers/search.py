@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from splitward.attacks.solvers.mismatch import Mismatch
 from splitward.attacks.solvers.prefixes import Prefixes
@@ -20,10 +21,15 @@ _LEANING = 0.15
 """A token is tried if the residual covers this share of the way to it."""
 _MOST_LEANING = 6
 _OVERSHOOT = 1.25
-_OPTIONS_AT_ONCE = 8192
+_OPTIONS_AT_ONCE, _PLACES_AT_ONCE = 8192, 64
 _FEW = 0.02
+_SPARSE = 0.1
+"""While under this share of the guesses change, the errors in a prefix do not add up."""
 _HOPELESS, _STUCK = 0.25, 0.8
 _SCOUTS, _SCOUTED = 3, 3
+_RIVALS = 16
+_NEAR = 3
+"""How many tokens after a changed one are run again, even if their costs are usual."""
 
 
 class TokenSearch:
@@ -43,13 +49,16 @@ class TokenSearch:
         self.positions = self.prefixes.positions
         self._all = torch.arange(len(observed), device=observed.device)
         rank = by_rank(probe.vocabulary, observed.device)
-        self.shortlist = probe.best(probe.locate(observed, self.positions), 4, rank.log())
+        self._rivals = probe.best(probe.locate(observed, self.positions), _RIVALS, rank.log())
+        self.shortlist = self._rivals[:, :4].clone()
         # A first state says little through the probe, so the usual openers start as the guess.
         first = self.positions == 0
         self.shortlist[first] = torch.cat(
             [openers.expand(len(lengths), -1), self.shortlist[first, : 4 - len(openers)]], 1
         )
         self.ids = self.shortlist[:, 0].clone()
+        if not self.prefixes.two_way:
+            self.ids[first] = self._check_firsts(first)
         self.states = self.prefixes.write(self._all, self.ids)
         self._average = (
             self.states[~first].mean(0) if len(self.ids) > len(lengths) else probe.centre
@@ -57,18 +66,25 @@ class TokenSearch:
         self.prior = Prior(self.ids, self.positions, probe.vocabulary)
         self.mismatch = Mismatch(observed, self.states, self.positions, probe.scaling, probe.dtype)
         self.costs, self._pull = torch.empty_like(observed[:, 0]), torch.empty_like(observed)
+        self._unsettled = torch.ones_like(first)
         self._measure(self._all)
         self.share = torch.ones_like(self.costs)
         """Each guess's probability among the tokens last tried in its place."""
         self._stale = torch.zeros_like(self.ids, dtype=torch.bool)
 
+    def _check_firsts(self, first: Tensor) -> Tensor:
+        """Try each sequence's first token alone, since a wrong one would move every later state."""
+        options, head = self.shortlist[first], self.prefixes.part
+        ids, index = options.unique(return_inverse=True)
+        alone = Prefixes(head, [1] * len(ids)).write(torch.arange(len(ids)).to(ids), ids)
+        left = (self.observed[first, None] - alone[index]) / self.probe.spread
+        costs = left.square_().log1p_().sum(2)
+        costs[:, 0] /= 2  # Only a far better fit displaces the first guess.
+        return options.gather(1, costs.argmin(1, keepdim=True))[:, 0]
+
     def unsettled(self) -> Tensor:
-        """Where the residual is long enough to lean towards even the closest rival."""
-        here = self.probe.point(self.ids)
-        gaps = [(self.probe.point(rival) - here).norm(dim=1) for rival in self.shortlist.T]
-        others = torch.stack(gaps, 1).masked_fill(self.shortlist == self.ids[:, None], torch.inf)
-        long: Tensor = self._pull.norm(dim=1) > _LEANING * others.amin(1)
-        return long
+        """Where the residual leans towards a rival, or is long enough to towards any other token."""
+        return self._unsettled.clone()
 
     def states_of(self, ids: Tensor) -> Tensor:
         """The head's states for another guess at the same sequences."""
@@ -111,7 +127,15 @@ class TokenSearch:
         """[places, options] tokens, the current one first, and which of them to try."""
         ids, pull = self.ids[places], self._pull[places]
         here = self.probe.point(ids)
-        found = self.probe.best(here + _OVERSHOOT * pull, width, self.prior.frequency.log())
+        aims, log_prior = here + _OVERSHOOT * pull, self.prior.frequency.log()
+        if everything:
+            found = self.probe.best(aims, width, log_prior)
+        else:
+            # Where the probe was mostly right, only an unusual cost calls for the whole vocabulary.
+            found = self.probe.best(aims, width, log_prior, self._rivals[places])
+            is_poor = (found[:, 0] != ids).float().mean() > _SPARSE
+            if (odd := is_poor | (self.surprise()[places] > 1)).any():
+                found[odd] = self.probe.best(aims[odd], width, log_prior)
         suggested = self.prior.suggestions(places, width // 2)
         options = torch.cat([ids[:, None], found, self.shortlist[places], suggested], 1)
         wanted = ~(options[:, :, None] == options[:, None, :]).tril(-1).any(2)
@@ -152,18 +176,27 @@ class TokenSearch:
         score, best = scores.max(1)
         self.share[places] = (score - scores.logsumexp(1).logaddexp(rest)).exp()
         won = columns == best[rows]
-        self.ids[at[won]], self._stale[at[won]] = candidates[won], True
+        changed = at[won]
+        self.ids[changed], self.states[changed] = candidates[won], tried[won]
+        self._stale[changed] = True
+        self._measure(changed)
 
-    def refresh(self) -> None:
-        """Run each sequence again from its first changed token."""
+    def refresh(self, *, sparing: bool = False) -> None:
+        """Run each sequence again from its first changed token.
+
+        `sparing` leaves out the later places whose states a wrong token has not visibly moved.
+        """
         count = self._stale.cumsum(0)
         if self.prefixes.two_way:
             ends = torch.tensor(self.prefixes.starts[1:], device=count.device) - 1
             reach = count[ends[self.prefixes.sequence]]
         else:
             reach = count
-        places = (reach > (count - self._stale.long())[self._all - self.positions]).nonzero()[:, 0]
-        self.write(places)
+        behind = reach > (count - self._stale.long())[self._all - self.positions]
+        if sparing and not (self.prefixes.two_way or self.prefixes.is_abrupt):
+            near = count > pad(count, (_NEAR + 1, 0))[: len(count)]
+            behind &= self._stale | (self.unsettled() & (near | (self.surprise() > 1)))
+        self.write(behind.nonzero()[:, 0])
         self._stale.fill_(False)
 
     def write(self, places: Tensor) -> None:
@@ -176,6 +209,14 @@ class TokenSearch:
         residuals = self.mismatch.residual(places, self.states[places])
         self.costs[places] = self.mismatch.cost(places, residuals)
         self._pull[places] = self.probe.shift(residuals)
+        for some in places.split(_PLACES_AT_ONCE):
+            pull, here = self._pull[some], self.probe.point(self.ids[some])
+            ways = self.probe.point(self._rivals[some]).sub_(here[:, None])  # [places, rivals, width]
+            gaps, length = ways.norm(dim=2), pull.norm(dim=1)
+            leans = (ways @ pull[:, :, None])[..., 0] > _LEANING / 4 * gaps.square()
+            leans &= (gaps > 0) & (length[:, None] > _LEANING * gaps)
+            # A token that is not among the rivals lies about as far off as the last of them.
+            self._unsettled[some] = leans.any(1) | (length > _LEANING * gaps[:, -4:].mean(1))
 
 
 def settle(search: TokenSearch, sweeps: int, forecast: Callable[[], Forecast] | None) -> None:
@@ -196,8 +237,11 @@ def settle(search: TokenSearch, sweeps: int, forecast: Callable[[], Forecast] | 
             changed.fill_(True)
         search.learn_prior(language)
         doubtful = changed | changed.roll(1) | (search.share < 0.99) | (search.surprise() > 1.5)
-        search.improve((doubtful & search.unsettled()).nonzero()[:, 0], 6, everything=False)
-        search.refresh()
+        places = (doubtful & search.unsettled()).nonzero()[:, 0]
+        search.improve(places, 6, everything=False)
+        if not search.unsettled().any():
+            return
+        search.refresh(sparing=bool((before != search.ids).float().mean() < _SPARSE))
         # Behind a recurrence or a router, a wrong prefix can hide the right token so well that
         # little changes.
         stuck = search.prefixes.is_abrupt and search.confidence().mean() < _STUCK
@@ -207,8 +251,8 @@ def settle(search: TokenSearch, sweeps: int, forecast: Callable[[], Forecast] | 
             return  # Noise or an unknown map has left nothing for dearer steps to work on.
         checked, width = search.ids.clone(), 8 << min(sweep, 5)
         search.improve(search.worst(len(checked) // (2 * width) + 1), width, everything=True)
-        search.refresh()
         changed = before != search.ids
+        search.refresh(sparing=bool(changed.float().mean() < _SPARSE))
         earlier, churn = churn, float(changed.float().mean())
         if sweep == 0:
             # The first sweep changes much. It is enough if a wider look at the worst finds nothing.
