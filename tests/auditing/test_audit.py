@@ -4,6 +4,7 @@ import json
 import stat
 import subprocess
 import sys
+from collections import defaultdict
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from splitward.protections.base import Protection
 from splitward.protections.mixins import TextMixin
 from splitward.protections.noise import Noise
 from splitward.report.format import Report
+from splitward.report.wording import findings
 from splitward.settings import Cut
 
 
@@ -240,3 +242,35 @@ def test_a_slow_attack_is_scored_as_one_spot_check(run, write, rows, monkeypatch
     (trial,) = run(write(rows), attacks=["probe"], options=options).trials
     assert trial.attacks[0].spot_check and trial.verdict == "leaks"
     assert [(w.window, w.records) for w in trial.attacks[0].windows] == [("sampled", 4)]
+
+
+def headline(trial):
+    figures = defaultdict(list)
+    for found in findings(trial.attacks):
+        figures[found.attack.channel, found.name, found.part, found.kind].append(found.figure.value)
+    return trial.verdict, {key: max(values) for key, values in figures.items()}
+
+
+def test_skipped_attacks_are_named_and_would_have_changed_nothing(run, write, rows, tmp_path):
+    data, protect = write(rows), ["noise:sigma=0.1"]
+    quick = run(data, protect=protect, attacks=[])
+    assert "Skipped where the text was already read" in (tmp_path / "out/report.html").read_text()
+    every = [attack.name for attack in quick.trials[1].attacks] + quick.trials[1].skipped
+    whole = run(data, protect=protect, attacks=every)
+    for short, long in zip(quick.trials, whole.trials, strict=True):
+        assert {"probe", "nearest", "distinguish"} <= set(short.skipped)
+        assert not long.skipped and "probe" in [attack.name for attack in long.attacks]
+        assert headline(short) == headline(long)
+        assert [game.clue for game in short.distinguish.games] == ["length"]
+
+
+def test_the_control_skips_nothing_while_another_verdict_rests_on_it(run, write, rows, monkeypatch):
+    monkeypatch.setattr(Noise, "outgoing", crash)
+    control, failed = run(write(rows), protect=["noise"], attacks=[]).trials
+    assert failed.error and control.verdict == "leaks" and not control.skipped
+
+
+def test_a_channel_that_is_partly_read_faces_every_attack(run, write, rows):
+    _, noisy = run(write(rows), protect=["noise:sigma=3"], attacks=[]).trials
+    assert noisy.verdict == "leaks"
+    assert {"probe", "nearest", "shared"} <= {attack.name for attack in noisy.attacks}

@@ -6,7 +6,7 @@ at its end and in each phase. An attack is given a server's view and those seque
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from splitward.attacks.base import NO_GUESS, Attack
 from splitward.attacks.knowledge import Knowledge
@@ -18,7 +18,7 @@ from splitward.auditing.options import Stage
 from splitward.auditing.record import Recording, SentSequence, Truth
 from splitward.data.example import Example
 from splitward.errors import InputError, SplitwardError
-from splitward.methods import Spec
+from splitward.methods import Channel, Spec
 
 TRAINING = "train"
 
@@ -49,6 +49,8 @@ class Target:
     """With two servers, which one."""
     joined: bool = False
     """Whether it is the view of two servers together, which is attacked as a control."""
+    exhausted: set[Channel] = field(default_factory=set)
+    """The channels that no further attack is run on. Whoever reads the outcomes adds to it."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,8 @@ def _run_attacks(target: Target, spec: TrialSpec, stage: Stage) -> Iterator[Atta
     chosen = {each for group in groups for each in group.sequences}
     sequences = [each for each in target.view.sequences if each in chosen]
     for done, each in enumerate(spec.attacks):
+        if each.method.channel in target.exhausted:
+            continue
         stage(f"attacking with {each.method.name}", done, len(spec.attacks))
         outcome = run_attack(each, target.view, sequences, limited=spec.limited)
         if outcome.guesses and all((g.ids == NO_GUESS).all() for g in outcome.guesses.values()):

@@ -10,7 +10,7 @@ takes it when all have run.
 
 import hashlib
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -34,7 +34,7 @@ from splitward.auditing.ray import Job, open_cluster
 from splitward.auditing.record import ChildServers, record, start_session
 from splitward.auditing.sample import Sample, draw_sample, open_source
 from splitward.auditing.score import sample_references, score
-from splitward.auditing.verdict import judge
+from splitward.auditing.verdict import judge, shows_leak
 from splitward.data.records import Columns
 from splitward.methods import Choice
 from splitward.model.checkpoint import open_checkpoint
@@ -115,12 +115,35 @@ def audit(
             folder.claim(_resume_key(specs, config, sample), list(named)),
         ):
             done = {name: kept for name in named if (kept := folder.load(name))}
-            jobs = [(named[n], folder.new_transcript(n)) for n in named if n not in done]
-            for (_, transcript), trial in run(jobs):
+            for (_, transcript), trial in run(_jobs(named, done, folder, options)):
                 done[transcript.name] = trial
                 if not trial.scores.error:
                     folder.keep(transcript.name, trial)
             return publish([done[name] for name in named], config, sample.summary, folder, started)
+
+
+def _jobs(
+    named: Mapping[str, TrialSpec],
+    done: Mapping[str, ScoredTrial],
+    folder: AuditFolder,
+    options: AuditOptions,
+) -> Iterator[Job]:
+    """Give the trials that are still to run, while the caller adds to `done`.
+
+    A verdict other than `leaks` rests on the positive control. So an unprotected trial that may
+    skip attacks goes last, and skips them only if every other trial at its cut has leaked.
+    """
+
+    def has_leaked(name: str) -> bool:
+        return name in done and shows_leak(done[name].scores.attacks, options.guard, options.budget)
+
+    waiting = [name for name in named if name not in done]
+    for name in sorted(waiting, key=lambda name: named[name].skips and not named[name].protections):
+        spec = named[name]
+        others = (n for n, other in named.items() if other.cut == spec.cut and other.protections)
+        if not spec.protections and not all(map(has_leaked, others)):
+            spec = replace(spec, skips=False)
+        yield spec, folder.new_transcript(name)
 
 
 def run_trial(

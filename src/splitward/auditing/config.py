@@ -8,7 +8,7 @@ from importlib.metadata import PackageNotFoundError, version
 
 from splitward.attacks.base import Attack
 from splitward.attacks.candidates.base import DistinguishingAttack, MembershipAttack
-from splitward.attacks.recovery import REGISTRY
+from splitward.attacks.recovery import DEFAULT_ATTACK, REGISTRY
 from splitward.auditing.metrics import sample_needed
 from splitward.auditing.options import DEFAULT_SAMPLE, DEFAULT_STEPS, MOST_SAMPLE, AuditOptions
 from splitward.errors import InputError
@@ -103,6 +103,8 @@ class TrialSpec:
     """Also ask which of two known records was sent."""
     stop_at_leak: bool = False
     """Skip the remaining attacks once one has settled the verdict."""
+    skips: bool = False
+    """Skip the attacks that could change neither the verdict nor a figure."""
 
     @property
     def blocks(self) -> tuple[int, int]:
@@ -146,6 +148,7 @@ def specify_trials(
             limited=not (named and options.sample),
             infer_members=options.thorough or any(issubclass(k, MembershipAttack) for k in kinds),
             tell_apart=not named or any(issubclass(k, DistinguishingAttack) for k in kinds),
+            skips=not (attacks or options.thorough),
         )
         for protections in dict.fromkeys([(), *map(tuple, stacks)])
     ]
@@ -159,6 +162,8 @@ def default_attacks(protections: ProtectionSpecs, *, thorough: bool = False) -> 
     # A proof is borne out by the attacks that read an unprotected run.
     stacks = [protections, *([()] if any(p.method.assumption for p in protections) else [])]
     quick = [each for each in readers if any(map(each.by_default, stacks))]
+    # Those for a plain run are the quickest, and may leave nothing for the rest to find.
+    quick.sort(key=lambda each: (not each.by_default(()), each.name != DEFAULT_ATTACK))
     others = [each for each in readers if thorough and each not in quick]
     others.sort(key=lambda each: each.most_sequences is not None)
     return [REGISTRY.parse(f"{each.name}:{each.brief}") for each in quick + others]

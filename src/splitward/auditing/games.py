@@ -65,7 +65,9 @@ class _GameMarks:
     margins: list[float] = field(default_factory=list)
 
 
-def tell_apart(targets: Iterable[Target], most: int, seed: int) -> Distinguished:
+def tell_apart(
+    targets: Iterable[Target], most: int, seed: int, *, lengths_only: bool = False
+) -> Distinguished:
     """Ask which of two known records was sent, of up to `most` records of each phase and server."""
     marks: dict[tuple[str, Clue], _GameMarks] = defaultdict(_GameMarks)
     status: Status = "measured"
@@ -73,7 +75,7 @@ def tell_apart(targets: Iterable[Target], most: int, seed: int) -> Distinguished
     try:
         for target in targets:
             for crossed in _by_phase(target.groups):
-                _play(target.view, crossed, most, random.Random(seed), marks)
+                _play(target.view, crossed, most, random.Random(seed), marks, lengths_only)
         if not marks:
             raise NotApplicable("too few sequences could be traced to a record")
     except NotApplicable as error:
@@ -102,6 +104,7 @@ def _play(
     most: int,
     rng: random.Random,
     marks: dict[tuple[str, Clue], _GameMarks],
+    lengths_only: bool,
 ) -> None:
     records = rng.sample(list(crossed), min(most, len(crossed)))
     seen = [
@@ -135,6 +138,8 @@ def _play(
 
     # Where all lengths are one, guessing the longest record would only add noise to the figure.
     mark(SIZES_AND_TIMING, "length", lengths_apart(seen, candidates) * (len(set(lengths)) > 1))
+    if lengths_only:
+        return
     attack.check_applies(view)
     attack.fit(view)
     for channel, clue, scores in attack.clues(seen, candidates, known):

@@ -7,6 +7,7 @@ show that there is none, since the wrong file would look the same.
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -112,7 +113,7 @@ def audit_transcript(
         trials = [trial.noting(transcript=str(Path(transcript)))]
         stage("done", 1, 1)
         if protected and sample:
-            job = control, folder.new_transcript(name)
+            job = replace(control, skips=False), folder.new_transcript(name)
             with ChildServers(config) as servers:
                 trials.append(run_trial(job, config, sample, servers, knowledge, progress))
         return publish(trials, config, (sample or searched).summary, folder, started)

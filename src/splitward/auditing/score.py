@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
@@ -32,10 +32,10 @@ from splitward.auditing.metrics import (
     twins,
     with_response_of,
 )
-from splitward.auditing.options import Stage
+from splitward.auditing.options import DISTINGUISHING_ATTACK, AuditOptions, Stage
 from splitward.auditing.record import GENERATION, Recording, answer, continued, opening
 from splitward.auditing.sample import Sample
-from splitward.auditing.verdict import shows_leak
+from splitward.auditing.verdict import is_exhausted, reads_most, shows_leak
 from splitward.data.example import Example, Part
 from splitward.methods import Channel
 from splitward.report.format import (
@@ -299,16 +299,17 @@ def score(
     servers = [target for target in outcomes if not target.joined]
     attacks: list[AttackResult] = []
     recovered: list[RecoveredText] = []
+    skipped: list[str] = []
     for target in servers:
-        scored = []
-        for run in outcomes[target]:
-            scored.append(score_attack(run, target, references))
-            if spec.stop_at_leak and shows_leak([scored[-1].result], options.guard, options.budget):
-                break
+        scored = _score_in_turn(outcomes[target], target, references, spec, options)
+        ran = {each.result.name for each in scored}
+        skipped += [str(a) for a in spec.attacks if target.exhausted and str(a) not in ran]
         attacks += [each.result for each in scored]
         recovered += _show_best(scored)
     joined = [score_attack(run, t, references) for t in outcomes if t.joined for run in outcomes[t]]
 
+    traffic = count_traffic(scheme_of(spec.protections), recording.transcripts)
+    channels = crossed_channels(traffic, servers[0].view)
     unsampled, games, members = list(servers[-1].skipped), None, []
     if truth and not (config.checkpoint.is_encoder or truth.answers_crossed):
         unsampled = list(dict.fromkeys([*unsampled, GENERATION]))
@@ -316,13 +317,15 @@ def score(
         stage("telling known records apart", 0, 1)
         certain = shows_leak(attacks, "text", options.budget)
         most = _FEW_GAMES if certain else max(_GAMES, config.window_size)
-        games = tell_apart(servers, most, config.settings.seed)
+        # Whoever reads most of a record can tell it from another. Its length is a leak of its own.
+        played = (each for each in channels if each != Channel.RESPONSE)
+        moot = spec.skips and certain and all(reads_most(attacks, each) for each in played)
+        skipped += [DISTINGUISHING_ATTACK] * moot
+        games = tell_apart(servers, most, config.settings.seed, lengths_only=moot)
     if truth and spec.infer_members:
         stage("telling trained records from others", 0, 1)
         members = infer_members(servers[0].view, truth.sample)
 
-    traffic = count_traffic(scheme_of(spec.protections), recording.transcripts)
-    channels = crossed_channels(traffic, servers[0].view)
     covered = {channel for each in spec.protections for channel in each.method.covers}
     scores = TrialScores(
         cut=spec.blocks,
@@ -334,6 +337,7 @@ def score(
         missed=recording.missed,
         planted=list(recording.planted),
         attacks=attacks,
+        skipped=list(dict.fromkeys(skipped)),
         joined=joined[0].result if joined else None,
         distinguish=games,
         membership=members,
@@ -353,6 +357,26 @@ class ScoredAttack:
 
     result: AttackResult
     pairs: Mapping[str, tuple[list[Pair], Scorer]]
+
+
+def _score_in_turn(
+    runs: Iterable[AttackRun],
+    target: Target,
+    references: References,
+    spec: TrialSpec,
+    options: AuditOptions,
+) -> list[ScoredAttack]:
+    """Score each attack as it ends, and stop those that the scores have made needless."""
+    scored = []
+    for run in runs:
+        scored.append(score_attack(run, target, references))
+        results, channel = [each.result for each in scored], run.attack.method.channel
+        if shows_leak(results, options.guard, options.budget):
+            if spec.stop_at_leak:
+                break
+            if spec.skips and is_exhausted(results, channel, options.budget):
+                target.exhausted.add(channel)
+    return scored
 
 
 def score_attack(run: AttackRun, target: Target, references: References) -> ScoredAttack:

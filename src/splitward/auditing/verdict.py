@@ -5,6 +5,7 @@ share, what tells records apart without spelling them, or an identifier that no 
 each of those is a doubt of its own.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from math import ceil
@@ -90,6 +91,24 @@ def guarded_findings(attacks: Iterable[AttackResult], guards: Guards) -> list[Fi
 def shows_leak(attacks: Iterable[AttackResult], guards: Guards, budget: float) -> bool:
     """Tell whether any guarded figure is over the budget, beyond doubt."""
     return any(found.figure.low > budget for found in guarded_findings(attacks, guards))
+
+
+def is_exhausted(attacks: Sequence[AttackResult], channel: str, budget: float) -> bool:
+    """Tell whether each of a channel's figures is at 100%, so that no attack could raise one."""
+    alike = defaultdict(list)
+    for found in findings(each for each in attacks if each.channel == channel and each.vouches):
+        alike[found.name, found.part, found.kind].append(found.figure)
+    # A figure is that of the worst window, unless that is too small to show a leak.
+    return bool(alike) and all(
+        any(each.raw == 1 and each.low > budget for each in windows)
+        or all(each.raw == 1 for each in windows)
+        for windows in alike.values()
+    )
+
+
+def reads_most(attacks: Sequence[AttackResult], channel: str) -> bool:
+    """Tell whether over half of some part of the records was read on a channel, beyond doubt."""
+    return any(found.figure.low > CONTROL_LEAK for found in matching(attacks, channel=channel))
 
 
 def _decide(

@@ -270,6 +270,8 @@ class TrialScores(Section):
     error: str | None = None
     task: TaskScore = TaskScore()
     attacks: list[AttackResult] = []
+    skipped: list[str] = []
+    """Default attacks that were not run, since others had read all that they could have."""
     joined: AttackResult | None = None
     """With two servers, an attack on both transcripts together. It is a control, and no leak."""
     channels: list[str] = []

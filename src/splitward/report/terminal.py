@@ -31,6 +31,8 @@ def print_summary(report: Report, console: Console, folder: Path) -> None:
         console.print(Text(worth))
     if shortened := wording.shortened(report):
         console.print(Text(shortened))
+    if skipped := sorted({name for trial in report.trials for name in trial.skipped}):
+        console.print(Text(wording.skipped(skipped)))
     for trial in report.trials:
         if notes := _notes(trial, report):
             console.print(Text(f"{wording.title(trial)}:", "bold"))

@@ -316,6 +316,14 @@ def gaps(trial: Trial) -> list[str]:
     return notes
 
 
+def skipped(names: Sequence[str]) -> str:
+    """Say which attacks an audit spared itself, and how to run them."""
+    return (
+        f"Skipped where the text was already read: {in_words(names)}. "
+        "--attack or --thorough runs them."
+    )
+
+
 def bound(found: Bound) -> str:
     """State a differential-privacy bound."""
     return (

@@ -19,9 +19,10 @@ from torch.nn.functional import embedding_bag, normalize
 from splitward.attacks.base import NO_GUESS, BatchAttack, Guess, shows_states
 from splitward.attacks.rehearsal import vocabulary
 from splitward.attacks.sequences import SequenceBatch, sample_evenly
-from splitward.attacks.solvers.linear import TINY, Table, product, ridge, shrinkage, top, whitener
+from splitward.attacks.solvers.linear import TINY, product, ridge, shrinkage, top, whitener
 from splitward.attacks.solvers.prefixes import TOKENS_AT_ONCE
 from splitward.attacks.solvers.priors import output_logits
+from splitward.attacks.solvers.rounded import RoundedTable
 from splitward.attacks.view import ServerView
 from splitward.methods import Channel
 from splitward.model.attention import Packed
@@ -128,7 +129,7 @@ class SignReader:
         self._tail, self.whiten = tail, whiten
         white = rows @ whiten.to(rows.dtype)
         self._sizes = torch.linalg.vector_norm(white, dim=1).float() + TINY
-        self._table = Table(white.div_(self._sizes[:, None].to(rows.dtype)))
+        self._table = RoundedTable(white.div_(self._sizes[:, None].to(rows.dtype)))
 
     def read(self, final: Tensor, gradient: Tensor) -> LabelEstimate:
         """Both are [tokens, width]: the public tail's last states, and the gradient there."""

@@ -28,7 +28,7 @@ Product = Callable[[Tensor, Tensor | None], Tensor]
 
 
 def product_with(weight: Tensor, outliers: int = 0) -> Product:
-    """Prepare to multiply by an [out, in] matrix. The inputs' `outliers` largest columns stay exact."""
+    """Prepare to multiply by an [out, in] matrix. The `outliers` largest inputs stay exact."""
     is_float32_cpu = weight.is_cpu and weight.dtype == torch.float32
     if is_float32_cpu and weight.numel() >= _SMALLEST and torch.cpu.get_capabilities().get("avx2"):
         return _Rounded(weight.detach(), outliers)
@@ -58,7 +58,9 @@ class _Rounded:
             whole, 1.0, 128, *self._packed, largest.new_zeros(1), None,
             1.0, 0, torch.float32, "none", [], "",
         )  # fmt: skip
-        output = output.mul_(step) if bias is None else torch.addcmul(bias, output, step, out=output)
+        output = (
+            output.mul_(step) if bias is None else torch.addcmul(bias, output, step, out=output)
+        )
         if self._outliers:
             output.addmm_(rows[:, largest], self._weight[:, largest].T)
         return output.view(*inputs.shape[:-1], -1)
@@ -104,7 +106,9 @@ class SketchedTable(RoundedTable):
                 found.append(super().ranked(some, count, bias))
                 continue
             rough, ids = self._sketch.ranked(some[:, ::_SKETCHED], _RESCORED, bias)
-            scores, order = (self.scores(some, ids) + (0 if bias is None else bias[ids])).topk(count)
+            scores, order = (self.scores(some, ids) + (0 if bias is None else bias[ids])).topk(
+                count
+            )
             ids = ids.gather(1, order)
             # The standard error of a product that is estimated from a sample of its terms.
             error = some.norm(dim=1) * ((_SKETCHED - 1) / some.shape[1]) ** 0.5

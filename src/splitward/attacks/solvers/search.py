@@ -83,7 +83,7 @@ class TokenSearch:
         return options.gather(1, costs.argmin(1, keepdim=True))[:, 0]
 
     def unsettled(self) -> Tensor:
-        """Where the residual leans towards a rival, or is long enough to towards any other token."""
+        """Where the residual leans towards a rival, or is so long that it might towards others."""
         return self._unsettled.clone()
 
     def states_of(self, ids: Tensor) -> Tensor:
@@ -211,7 +211,9 @@ class TokenSearch:
         self._pull[places] = self.probe.shift(residuals)
         for some in places.split(_PLACES_AT_ONCE):
             pull, here = self._pull[some], self.probe.point(self.ids[some])
-            ways = self.probe.point(self._rivals[some]).sub_(here[:, None])  # [places, rivals, width]
+            ways = self.probe.point(self._rivals[some]).sub_(
+                here[:, None]
+            )  # [places, rivals, width]
             gaps, length = ways.norm(dim=2), pull.norm(dim=1)
             leans = (ways @ pull[:, :, None])[..., 0] > _LEANING / 4 * gaps.square()
             leans &= (gaps > 0) & (length[:, None] > _LEANING * gaps)
