@@ -126,6 +126,13 @@ def test_a_trunk_reads_only_its_own_blocks_and_streams_alike(folder, monkeypatch
     assert set(read) == own
 
 
+def test_an_adapters_shapes_are_known_without_making_it(folder):
+    checkpoint, tuning = open_checkpoint(folder), AdapterSettings(rank=3)
+    made = make_trainable(tuning, Slice(checkpoint, range(1, 3), CPU))
+    shapes = trainable_shapes(checkpoint, range(1, 3), tuning)
+    assert list(shapes.items()) == [(name, each.shape) for name, each in made.items()]
+
+
 def test_full_fine_tuning_has_the_stock_gradients(folder):
     checkpoint, stock, ids = open_checkpoint(folder), load_stock(folder), random_ids(sum(LENGTHS))
     slices, full = cut_up(checkpoint), AdapterSettings(full=True)

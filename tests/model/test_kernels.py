@@ -3,6 +3,7 @@
 import pytest
 import torch
 from tiny import BLOCKS, FAMILIES, WIDTH, save_model
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from splitward.model.adapters import make_trainable
 from splitward.model.attention import Packed
@@ -57,3 +58,17 @@ def test_a_fused_adapter_follows_a_layer_whose_product_is_replaced_later(tiny_ch
     before, product = layer(states), layer.base_layer.forward
     layer.base_layer.forward = lambda rows: product(rows) + 1
     torch.testing.assert_close(layer(states), before + 1)
+
+
+def test_a_recomputed_block_leaves_out_its_last_product(tiny_checkpoint):
+    part, weights = adapted(tiny_checkpoint)
+    states, large = torch.ones(5, WIDTH, requires_grad=True), []
+
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            large.append(op is torch.ops.aten.addmm_.default)
+            return op(*args, **kwargs or {})
+
+    with Products():
+        torch.autograd.grad(part(states, Packed([5]), recompute=True).sum(), [states, *weights])
+    assert sum(large) == BLOCKS * (7 + 6 + 7)

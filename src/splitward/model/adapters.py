@@ -41,14 +41,26 @@ def trainable_shapes(
 ) -> dict[str, tuple[int, ...]]:
     """What `make_trainable` gives for a trunk, worked out without reading its weights."""
     skeleton = Skeleton(checkpoint)
-    if not tuning.full:
-        config = lora_config(skeleton.model, skeleton.adapted(blocks), tuning)
-        inject_adapter_in_model(config, skeleton.model, low_cpu_mem_usage=True)
-    return {
-        name: tuple(weight.shape)
-        for name, weight in skeleton.model.named_parameters()
-        if weight.requires_grad and skeleton.block_of(name) in blocks
-    }
+    if tuning.full:
+        return {
+            name: tuple(weight.shape)
+            for name, weight in skeleton.model.named_parameters()
+            if weight.requires_grad and skeleton.block_of(name) in blocks
+        }
+    shapes: dict[str, tuple[int, ...]] = {}
+    chosen = set(targeted(skeleton.adapted(blocks), tuning))
+    for path, layer in skeleton.model.named_modules():
+        if path in chosen:
+            outputs, inputs = layer_shape(layer)
+            shapes[f"{path}.lora_A.default.weight"] = tuning.rank, inputs
+            shapes[f"{path}.lora_B.default.weight"] = outputs, tuning.rank
+    return shapes
+
+
+def layer_shape(layer: nn.Module) -> tuple[int, int]:
+    """Give a linear layer's (outputs, inputs)."""
+    rows, columns = layer.get_parameter("weight").shape
+    return (columns, rows) if isinstance(layer, Conv1D) else (rows, columns)
 
 
 def lora_config(model: nn.Module, layers: Sequence[str], tuning: AdapterSettings) -> LoraConfig:

@@ -104,8 +104,10 @@ class _Rack:
         for each, new in zip(pair, (key, value), strict=True):
             each[sequences, :, free] = new[places]
         keys, values = (each[: len(self.rows), :, : self._used] for each in pair)
-        found = rule.attend(query[places, :, None], keys, values, self._masks[reach])
-        output[places] = found[:, :, 0]
+        # Heads that share keys go as one head's queries, so that the keys are read only once.
+        heads = keys.shape[1] if rule.sinks is None else query.shape[1]
+        asked = query[places].unflatten(1, (heads, -1))
+        output[places] = rule.attend(asked, keys, values, self._masks[reach]).flatten(1, 2)
 
     def _with_room(self, block: int, *like: Tensor) -> list[Tensor]:
         old, count = self._blocks.get(block), len(self.rows)

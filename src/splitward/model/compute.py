@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Self
 
@@ -193,12 +193,17 @@ def _use_threads(count: int) -> None:
     torch.set_num_threads(count)
 
 
-@contextmanager
-def share_cores(device: torch.device) -> Iterator[None]:
+def share_cores(device: torch.device) -> AbstractContextManager[None]:
     """Keep this thread to one worker's share of the cores, while workers run beside it."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(threads // count_workers(device))
+    return using_threads(torch.get_num_threads() // count_workers(device))
+
+
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    """Spread this thread's operations over `count` cores."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
     try:
         yield
     finally:
-        torch.set_num_threads(threads)
+        torch.set_num_threads(before)

@@ -57,6 +57,9 @@ def _adapted(layer: Any, states: Tensor) -> Tensor:
     down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
     rows = states.flatten(0, -2).to(down.dtype)
     output: Tensor = _AdaptedProduct.apply(rows, weight, base.bias, down, up, layer.scaling[name])  # type: ignore[no-untyped-call]
+    with torch.no_grad():
+        # Added once all is saved, since a recomputation stops there and often needs no more.
+        output.addmm_(rows, weight.T)
     return output.view(*states.shape[:-1], -1)
 
 
@@ -68,7 +71,8 @@ def _narrow(left: Tensor, right: Tensor) -> Tensor:
 class _AdaptedProduct(torch.autograd.Function):
     """[rows, in] by a frozen [out, in] weight plus `scale` times [out, rank] by [rank, in].
 
-    The small product is written first, and the large one adds to it as it finishes.
+    It writes only the small product, and its caller adds the large one to that in place. The
+    backward pass is that of their sum.
     """
 
     @staticmethod
@@ -86,7 +90,7 @@ class _AdaptedProduct(torch.autograd.Function):
             output = low @ up.T if bias is None else bias.addmm(low, up.T)
         context.scale = scale
         context.save_for_backward(rows, weight, down, up, low)
-        return output.addmm_(rows, weight.T)
+        return output
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

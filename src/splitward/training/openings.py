@@ -12,7 +12,7 @@ from splitward.training.step import IN_FLIGHT
 from splitward.training.trunk import HELD_IN_MAIN_MEMORY
 
 # Small passes side by side use a CPU's cores better, so large ones must leave less work than this.
-_WORTH_MERGING = 0.9
+_WORTH_MERGING = 0.85
 
 
 class Passes(NamedTuple):

@@ -6,7 +6,7 @@ import time
 import cheats
 import pytest
 import torch
-from rigs import new_session
+from rigs import connect_locally, new_session
 from tiny import random_examples
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -14,6 +14,7 @@ import splitward
 from splitward.client.checking.replay import Replayer
 from splitward.client.checking.trunk import CheckedTrunk, CheckSchedule
 from splitward.data.reading import sample_path
+from splitward.model.compute import using_threads
 from splitward.server.service import LocalLink
 from splitward.wire.connection import Connection
 
@@ -95,3 +96,14 @@ def test_the_summary_claims_no_more_than_the_run_allows(steps, words):
         schedule.draw(step_seconds=1)
     schedule.passed(1, 2, steps_of_bytes=1)
     assert schedule.summary().endswith(words)
+
+
+def test_a_check_has_the_cores_that_a_step_leaves_to_the_server(tiny_checkpoint):
+    session, threads = new_session(tiny_checkpoint), []
+    with using_threads(2):
+        trunk = connect_locally(session)._trunk
+        trunk = session._trunk = CheckedTrunk(trunk, CheckSchedule(1.0), torch.device("cpu"))
+        trunk.judge.require_honest = lambda *_: threads.append(torch.get_num_threads())
+        for _ in range(2):
+            session.train_step(random_examples(2), lr=1e-3)
+    assert trunk.same_machine and threads == [2]

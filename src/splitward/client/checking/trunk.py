@@ -19,6 +19,7 @@ from torch import Tensor
 from splitward.client.checking.judge import Fault, Judge, State, Step
 from splitward.client.checking.replay import MicroBatch
 from splitward.errors import InputError, LinkError, SplitwardError
+from splitward.model.compute import using_threads
 from splitward.protections.base import WARM_UP
 from splitward.schemes.split import RemoteTrunk
 from splitward.terminal import plural
@@ -126,6 +127,8 @@ class CheckedTrunk:
         """The steps done at the latest drawn check. The first, which the server can foresee,
         finds mistakes early but vouches for nothing."""
         self._is_first, self._started = True, time.perf_counter()
+        self._threads = torch.get_num_threads()
+        """A step leaves some to a server on this machine, which has no work during a check."""
         self._step = Step()
         self._abandoned: list[Step] = []
         self._applied: _Applied | None = None
@@ -230,7 +233,8 @@ class CheckedTrunk:
             if commitment is None:
                 raise Fault("it gave no commitment")
             if applied.drawn or applied.variants or self._is_first:
-                self._check(applied, commitment)
+                with using_threads(self._threads):
+                    self._check(applied, commitment)
         except Fault as fault:
             raise CheckFailed(applied.request.step + 1, str(fault)) from None
         if applied.drawn:

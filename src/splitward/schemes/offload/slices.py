@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from splitward.model.adapters import layer_shape
 from splitward.model.attention import Packed
 from splitward.model.checkpoint import Checkpoint
 from splitward.model.compute import Compute
@@ -21,12 +22,6 @@ LINEAR = nn.Linear | Conv1D
 # Every party reads and rounds on a CPU, so all arrive at the same integers.
 _READING = Compute(torch.device("cpu"), torch.float32)
 _ROWS_AT_ONCE = 1024
-
-
-def layer_shape(layer: nn.Module) -> tuple[int, int]:
-    """Give a linear layer's (outputs, inputs)."""
-    rows, columns = layer.get_parameter("weight").shape
-    return (columns, rows) if isinstance(layer, Conv1D) else (rows, columns)
 
 
 def product_shape(skeleton: Skeleton, product: Product) -> tuple[int, int]:
