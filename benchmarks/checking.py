@@ -4,6 +4,7 @@ python -m benchmarks.checking honest DATA --dtype bfloat16 --steps 500
 python -m benchmarks.checking cheats DATA --dtype bfloat16
 python -m benchmarks.checking rate DATA --runs 40
 python -m benchmarks.checking overhead DATA --steps 100
+python -m benchmarks.checking run DATA --steps 50
 python -m benchmarks.checking dtypes DATA --steps 5
 """
 
@@ -12,9 +13,12 @@ import statistics
 import sys
 import tempfile
 import time
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
+from unittest.mock import patch
 
+from benchmarks.servers import served
+from benchmarks.training import ours
 from splitward.client.checking.trunk import MOST_SHARE, CheckedTrunk, CheckFailed, CheckSchedule
 from splitward.data.batches import step_indices
 from splitward.data.encoding import encode
@@ -25,6 +29,7 @@ from splitward.secret import Secret
 from splitward.server.service import LocalLink
 from splitward.settings import Cut, TrainSettings
 from splitward.wire.connection import Connection
+from splitward.wire.frames import state_digest
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import cheats
@@ -126,6 +131,38 @@ def overhead(bench):
     print(f"overhead at the default's largest share: {commit + MOST_SHARE * check:.1%}")
 
 
+def whole_run(bench):
+    """The clock of a run on a real server. The coin falls on every 1 / MOST_SHARE steps, from the
+    middle of the first such stretch, so that there are no fewer checks than are to be expected."""
+    options, settle, waits, trunks = bench.options, CheckedTrunk._settle, [], []
+    period = int(1 / MOST_SHARE)
+    coins = (float(step % period != period // 2 - 2) for step in count())
+
+    def timed(trunk):
+        started, before = time.perf_counter(), trunk.schedule.checks
+        settle(trunk)
+        waits.append((time.perf_counter() - started, trunk.schedule.checks > before))
+        trunks.append(trunk)
+
+    changes = {name: getattr(options, name) for name in ("model", "steps", "max_tokens")}
+    with (
+        served(options.model) as (_, remote, folder),
+        patch.object(CheckedTrunk, "_settle", timed),
+        patch("splitward.client.checking.trunk._RANDOM.random", coins.__next__),
+    ):
+        ends = ours(options.data, folder / "run", bench.settings.model_copy(update=changes), remote)
+    weights = trunks[0].judge._replayer(trunks[0].judge._dtype).weights
+    state, started = {n: w.detach().float().repeat(3, 1) for n, w in weights.items()}, time.time()
+    state_digest({name: each.clone() for name, each in state.items()})
+    committing, checks = time.time() - started, [wait for wait, checked in waits if checked]
+    waited = sum(wait for wait, _ in waits)
+    step = (ends[-1] - ends[0] - waited) / (options.steps - 1) - committing
+    print(f"a step takes {step:.2f} s, and committing to it {committing:.3f} s")
+    print(f"checks, in steps: {', '.join(f'{each / step:.2f}' for each in checks)}")
+    print(f"the share to check ended at {trunks[0].schedule.share:.1%}")
+    print(f"all of it adds {(waited / options.steps + committing) / step:.1%} to the run")
+
+
 def dtypes(bench):
     """The client's CPU time in a check, of a float32 server and of a bfloat16 one."""
     seconds = {}
@@ -153,6 +190,7 @@ if __name__ == "__main__":
         "cheats": caught,
         "rate": rate,
         "overhead": overhead,
+        "run": whole_run,
         "dtypes": dtypes,
     }
     parser = argparse.ArgumentParser(description=__doc__)

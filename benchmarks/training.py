@@ -1,16 +1,19 @@
 """Real tokens a second of splitward's training, beside stock Transformers + PEFT and TRL.
 
-Usage: python -m benchmarks.training DATA [--only stock split ...]
+Usage: python -m benchmarks.training DATA [--system-tokens N] [--only stock split ...]
 
 Every case trains rank-8 LoRA on all linear layers, on the same records in the same batches and
-dtype. The first two steps of each are start-up, and are not counted: they compile kernels and, with
-a server, hold the one check that every run makes. TRL is not a dependency: install it.
+dtype. The first steps of each are start-up, and are not counted. Nor are checkpoints, or checks of
+the server, which `benchmarks.checking run` times. TRL is not a dependency: install it.
 """
 
 import argparse
+import gc
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import peft
 import torch
@@ -26,8 +29,11 @@ from splitward.data.reading import read_records
 from splitward.model.checkpoint import open_checkpoint
 from splitward.model.compute import Compute
 from splitward.settings import DEFAULT_MODEL
+from splitward.training.openings import computed_tokens
 
-CASES = ("stock", "trl", "local", "split", "slow", "slow-int8")
+TRL_CASES = ("trl-padded", "trl-padding-free", "trl-one-by-one")
+OUR_CASES = ("local", "local-repeating", "split", "slow", "slow-int8")
+CASES = ("stock", *TRL_CASES, *OUR_CASES)
 LORA = {"r": 8, "lora_alpha": 16, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
 
 
@@ -99,7 +105,7 @@ def trl(settings, batches, *, adapters_in_model_dtype=True, **choices):
     return ends
 
 
-def ours(data, out, settings, remote):
+def ours(data, out, settings, remote, system=None, **options):
     ends = []
 
     def progress(update):
@@ -108,62 +114,84 @@ def ours(data, out, settings, remote):
             raise Enough
 
     endless = settings.model_copy(update={"steps": settings.steps + 1})
-    options = splitward.RunOptions(checkpoint_every=endless.steps)
+    options = splitward.RunOptions(checkpoint_every=endless.steps, **options)
     with suppress(Enough):
         splitward.train(
-            data, out, settings=endless, remote=remote, options=options, progress=progress
-        )
+            data, out, settings=endless, remote=remote, options=options, progress=progress,
+            columns=splitward.Columns(system=system),
+        )  # fmt: skip
     return ends
+
+
+def system_prompt(data, tokenizer, tokens):
+    """A prompt of worked examples, cut from the file's first records."""
+    shown = "\n\n".join("\n".join(each.texts) for each in islice(read_records(data), tokens))
+    return tokenizer.decode(
+        tokenizer.encode(f"Answer like this.\n\n{shown}"[: 20 * tokens])[:tokens]
+    )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--dtype", default="auto")
     parser.add_argument("--steps", type=int, default=7)
+    parser.add_argument("--start-up", type=int, default=2, help="steps that are not counted")
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--max-tokens", type=int, default=256)
-    parser.add_argument("--only", nargs="+", choices=CASES, default=CASES)
+    parser.add_argument("--system-tokens", type=int, default=0, help="of a shared system prompt")
+    parser.add_argument("--only", nargs="*", choices=CASES, default=CASES)
     arguments = vars(parser.parse_args())
-    data, cases = arguments.pop("data"), arguments.pop("only")
+    data, cases, warm, shared = map(arguments.pop, ("data", "only", "start_up", "system_tokens"))
     settings = splitward.TrainSettings(**arguments)
-    tokenizer = open_checkpoint(settings.model).tokenizer
-    examples = encode(read_records(data), tokenizer, settings.max_tokens).examples
+    checkpoint = open_checkpoint(settings.model)
+    system = system_prompt(data, checkpoint.tokenizer, shared) if shared else None
+    records = read_records(data, splitward.Columns(system=system))
+    examples = encode(records, checkpoint.tokenizer, settings.max_tokens).examples
     batches = [
         [examples[index] for index in step_indices(len(examples), settings.batch_size, 0, step)]
         for step in range(settings.steps)
     ]
-    tokens, rates = sum(len(example) for batch in batches[2:] for example in batch), {}
+    tokens, rates = sum(len(example) for batch in batches[warm:] for example in batch), {}
+    padded = sum(len(batch) * max(map(len, batch)) for batch in batches[warm:])
+    computed = sum(computed_tokens(batch, checkpoint, settings) for batch in batches[warm:])
+    print(f"{tokens} tokens; {1 - tokens / padded:.0%} of a padded batch is padding;", end=" ")
+    print(f"sharing openings leaves {computed / tokens:.0%} to compute", flush=True)
 
     def report(name, ends):
-        rates[name] = tokens / (ends[-1] - ends[1])
-        ratios = (
-            f"{rates[name] / rates[b]:.2f}x {b}" for b in ("stock", "local", "split") if b in rates
-        )
+        rates[name] = tokens / (ends[-1] - ends[warm - 1])
+        rates["best trl"] = max(rates.get(each, 0) for each in TRL_CASES)
+        bases = filter(rates.get, ("stock", "best trl", "local", "split"))
+        ratios = (f"{rates[name] / rates[base]:.2f}x {base}" for base in bases)
         print(f"{name:24} {rates[name]:6.0f} tokens/s   {'   '.join(ratios)}", flush=True)
+        gc.collect()
 
     if "stock" in cases:
         report("stock", stock(settings, batches))
-    if "trl" in cases:
-        report("trl, padding-free", trl(settings, batches, padding_free=True))
-        one_by_one = {
-            "per_device_train_batch_size": 1,
-            "gradient_accumulation_steps": settings.batch_size,
-        }
-        report("trl, a record at a time", trl(settings, batches, **one_by_one))
-    with served(settings.model) as (_, remote, folder):
-        port = int(remote.server[0].rpartition(":")[2])
-        with Proxy(port, round_trip_seconds=0.2, bits_per_second=20e6) as proxy:
-            slow = remote.model_copy(update={"server": [proxy.address]})
-            remotes = {
-                "local": splitward.Remote(),
-                "split": remote,
-                "slow": slow,
-                "slow-int8": slow,
-            }
-            for name in filter(remotes.__contains__, cases):
-                chosen = settings.model_copy(update={"wire_int8": name == "slow-int8"})
-                report(name, ours(data, folder / name, chosen, remotes[name]))
+    one_by_one = {
+        "per_device_train_batch_size": 1,
+        "gradient_accumulation_steps": settings.batch_size,
+    }
+    for name, choices in zip(TRL_CASES, ({}, {"padding_free": True}, one_by_one), strict=True):
+        if name in cases:
+            report(name, trl(settings, batches, **choices))
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(TemporaryDirectory()))
+        remotes = dict.fromkeys(OUR_CASES[:2], splitward.Remote())
+        for name in filter(cases.__contains__, OUR_CASES):
+            remotes |= {} if name in remotes else _serve(stack, settings.model)
+            chosen = settings.model_copy(update={"wire_int8": name == "slow-int8"})
+            options = {"check_share": 0, "repeat_openings": name == "local-repeating"}
+            report(name, ours(data, folder / name, chosen, remotes[name], system, **options))
+
+
+def _serve(stack, model):
+    _, remote, _ = stack.enter_context(served(model))
+    port = int(remote.server[0].rpartition(":")[2])
+    proxy = stack.enter_context(Proxy(port, round_trip_seconds=0.2, bits_per_second=20e6))
+    slow = remote.model_copy(update={"server": [proxy.address]})
+    return {"split": remote, "slow": slow, "slow-int8": slow}
 
 
 if __name__ == "__main__":
