@@ -17,7 +17,7 @@ from splitward.protections.sanitize.quantities import ADOLESCENT, spellings
 WORDED = frozenset({Kind.NAME, Kind.TERM, Kind.PLACE, Kind.ORGANISATION, Kind.ADDRESS, Kind.SPOKEN})
 """The kinds that are replaced word by word, so that "Ofori" is the person "Kwabena Ofori" is."""
 
-_TITLES = "mr|mrs|ms|mx|miss|mister|dr|doctor|prof|professor|sir|nurse|herr|frau|mme|sra?"
+_TITLES = "mr|mrs|ms|mx|miss|mister|dr|doctor|prof|professor|sir|nurse"
 _GENERIC = f"""{_TITLES}|of|the|and|at|in|dot|dash|underscore|com|org|net|street|st|road|rd|avenue
     |ave|lane|drive|boulevard|blvd|court|close|crescent|way|place|square|terrace|highway|apt|box|po
     |apartment|suite|unit|flat|floor|hospital|clinic|cent(?:er|re)|medical|health|care|pharmacy
@@ -49,11 +49,13 @@ _LONGEST = 12
 def split_parts(value: str, kind: Kind) -> list[regex.Match[str]]:
     """Give the parts of a worded value to replace, each a `word`, a `number` or a `code`.
 
-    A title, or a word such as "Street", stays unless it is all that there is.
+    A title stays. So does a word such as "Street", unless it is all that there is.
     """
     parts = list(_PART.finditer(value))
-    stays = _IS_TITLE if kind in (Kind.NAME, Kind.TERM) else _IS_GENERIC
-    return [part for part in parts if not stays.fullmatch(part[0])] or parts
+    untitled = [part for part in parts if not _IS_TITLE.fullmatch(part[0])]
+    if kind in (Kind.NAME, Kind.TERM):
+        return untitled or parts * (kind is Kind.TERM)
+    return [part for part in untitled if not _IS_GENERIC.fullmatch(part[0])] or untitled
 
 
 def find_rare_words(text: str) -> Iterator[Detection]:
@@ -74,6 +76,10 @@ def list_phrases(text: str, spans: Iterable[Detection]) -> Iterator[tuple[str, K
             continue
         alike = spellings(value) if kind in (Kind.AGE, Kind.DATE) else ()
         parts = [part[0] for part in split_parts(value, kind)] if kind in WORDED else []
+        if kind in WORDED and (
+            not parts or (kind is not Kind.NAME and _IS_GENERIC.fullmatch(value))
+        ):
+            continue
         for each in (value, *alike, *(parts if kind is not Kind.SPOKEN else ())):
             tokens = [fold_token(token) for token in _TOKENS.findall(each)]
             phrase, size = " ".join(tokens), sum(map(len, tokens))
