@@ -101,6 +101,7 @@ nav:
       - results/attacks.md
       - results/defenses.md
       - results/sanitize.md
+      - results/stand-ins.md
       - results/offload.md
       - results/obfuscation.md
       - results/metadata.md
