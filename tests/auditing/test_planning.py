@@ -1,8 +1,11 @@
 """Searches on a tiny model, with two protections that exist for these tests alone."""
 
+import random
+
 import pytest
 from rich.console import Console
 
+import splitward
 from splitward.attacks.recovery import REGISTRY as ATTACKS
 from splitward.auditing import planning, record
 from splitward.auditing.options import PlanOptions
@@ -61,7 +64,7 @@ def search(in_process, monkeypatch, write, rows, tiny_folder, tmp_path):
         monkeypatch.setattr(attack, "by_default", lambda protections: True)
     monkeypatch.setattr(planning, "SCREENING_STEPS", 3)
 
-    def search(untuned, protect=(), **options):
+    def search(untuned, protect=(), rows=rows, **options):
         """`untuned` is the loss to beat."""
         monkeypatch.setattr(record, "untuned_loss", lambda *_: untuned)
         planned = planning.plan(
@@ -142,3 +145,19 @@ def test_the_default_search_spends_no_time_on_an_offload():
         scheme_of([spec]).kind for ladder in registered_ladders("text") for spec in ladder[0]
     }
     assert topologies == {"split"}
+
+
+def test_a_plan_for_identifiers_is_one_that_train_accepts(search, monkeypatch, tmp_path):
+    """No one has reviewed the rare words, so only the rung that replaces them can pass."""
+    rng = random.Random(0)
+    rows = [
+        {"text": f"{''.join(rng.choices('qxzvkj', k=6))} can call {rng.randrange(10**6, 10**7)}"}
+        for _ in range(200)
+    ]
+    monkeypatch.setattr(Sanitize, "ladder", [f"names=capitals,{x}" for x in Sanitize.ladder[1:]])
+    monkeypatch.setattr(PROTECTIONS, "methods", {"sanitize": Sanitize})
+    planned, text = search(untuned=99.0, rows=rows, guard="identifiers")
+    assert "rare_words=true" in planned.plan.protect.lower() and "context alone" in text
+    remote = splitward.Remote(plan=tmp_path / "plan/plan.json", trust_server=True)
+    run = tmp_path / "data.jsonl", tmp_path / "run"
+    assert splitward.train(*run, settings=TrainSettings(steps=1), remote=remote).steps == 1

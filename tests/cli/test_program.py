@@ -263,7 +263,7 @@ def test_the_user_reviews_the_replacements_corrects_them_and_previews(run, tmp_p
     assert "<mark>zqyxw</mark>" in suspect and "&lt;b&gt;<mark>Tylenol</mark>" in replaced
     corrections = "--corrections", "fix.txt", "--replace", "zqyxw", "--keep-word", "tylenol"
     assert run(*looking, *corrections)[0] == 0
-    assert "<mark>Tylenol" not in page.read_text()
+    assert "<mark>Tylenol" not in page.read_text().split("<h2>Replaced")[1]
     assert {each.stat().st_mode & 0o077 for each in (page, tmp_path / "fix.txt")} == {0}
     spec = "sanitize:names=capitals,corrections=fix.txt"
     code, sent = run("preview", "a.txt", "--model", tiny_folder, "--protect", spec, "--json")

@@ -45,5 +45,10 @@ def _notes(planned: Planned) -> Iterator[str]:
         yield f"Left for lack of time (raise --minutes): {'; '.join(planned.untried)}."
     if planned.plan:
         yield wording.MEANINGS[planned.plan.verdict]
+        if planned.plan.guards == "identifiers":
+            yield (
+                "The server reads everything else, and context alone can identify a person. To see "
+                f"what is left of the task, give `preview` --protect {planned.plan.protect}"
+            )
     elif planned.search.guards == "text":
         yield "To guard names, numbers and addresses alone, plan with --guard identifiers."

@@ -26,6 +26,7 @@ from splitward.protections.stack import (
     with_padding,
 )
 from splitward.report.format import TaskScore, TrialScores
+from splitward.report.wording import findings
 from splitward.schemes.base import Scheme
 from splitward.settings import Cut
 
@@ -155,8 +156,11 @@ class Screening:
         games = told_apart(scores, options.budget)
         if options.guard == "text" and any(game.channel in covers for game in games):
             return False
+        # Rare words that are read may be names, so they would leave the confirmation in doubt.
+        rare = [found for found in findings(attacks) if found.kind == "rare"]
+        guarded = (*guarded_findings(attacks, options.guard), *rare)
         return not any(
             figure.low > options.budget
             or (figure.value > options.budget + _FAR_OVER and figure.n >= 8)
-            for figure in (found.figure for found in guarded_findings(attacks, options.guard))
+            for figure in (found.figure for found in guarded)
         )

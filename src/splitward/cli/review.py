@@ -47,7 +47,6 @@ def review_records(read: Callable[[], Iterable[Record]], marker: Marker) -> Revi
         pass
     first = islice(read(), TELLS_LANGUAGE)
     finder, review = Finder(languages_of(text for each in first for text in each.texts)), Review()
-    decided = set(map(fold, marker.state.kept_terms))
     for review.records, record in enumerate(read(), 1):
         marks, suspects = marker.mark(record), set()
         for each in marks:
@@ -58,7 +57,7 @@ def review_records(read: Callable[[], Iterable[Record]], marker: Marker) -> Revi
                 review.excerpts.setdefault(key, (review.records, _excerpt(text, start, end)))
             suspects |= {found.text for found in finder.find(text)}
             suspects |= {fold(text[at:end]) for at, end, *_ in marker.findings[text].suspects}
-        left = Sought(suspects - decided).within("\0".join(each.kept for each in marks))
+        left = Sought(suspects).within("\0".join(each.kept for each in marks))
         review.missed.update(sorted(left))
         review.records_with_misses += bool(left)
         for suspect in left:

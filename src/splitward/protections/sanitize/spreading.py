@@ -17,7 +17,7 @@ from splitward.protections.sanitize.quantities import ADOLESCENT, spellings
 WORDED = frozenset({Kind.NAME, Kind.TERM, Kind.PLACE, Kind.ORGANISATION, Kind.ADDRESS, Kind.SPOKEN})
 """The kinds that are replaced word by word, so that "Ofori" is the person "Kwabena Ofori" is."""
 
-_TITLES = "mr|mrs|ms|mx|miss|mister|dr|doctor|prof|professor|sir|nurse"
+_TITLES = "mr|mrs|ms|mx|miss|mister|dr|doctor|prof|professor|sir"
 _GENERIC = f"""{_TITLES}|of|the|and|at|in|dot|dash|underscore|com|org|net|street|st|road|rd|avenue
     |ave|lane|drive|boulevard|blvd|court|close|crescent|way|place|square|terrace|highway|apt|box|po
     |apartment|suite|unit|flat|floor|hospital|clinic|cent(?:er|re)|medical|health|care|pharmacy
