@@ -11,7 +11,9 @@ from splitward.errors import InputError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_MAX_TOKENS = 256
+LAST_BLOCKS_AT_HOME = "--last-blocks is for `train` at home, with no protection but sanitize"
 _MOST = 10**12
+MEMORY_HELP = "At home, the most GiB of memory to take. What does not fit is streamed from disk."
 _MOST_RECORDS_A_STEP = 2**20
 
 DtypeChoice = Literal["auto", "float32", "bfloat16"]
@@ -151,6 +153,14 @@ class TrainSettings(AdapterSettings):
     freeze_head: bool = Field(
         default=False, description="Leave the head untrained, so that no server can steer it."
     )
+    last_blocks: int | None = Field(
+        default=None,
+        ge=1,
+        le=_MOST,
+        exclude_if=lambda count: count is None,
+        description="For `train` at home: train only this many of the last blocks. The others run "
+        "once for each record, however many epochs there are.",
+    )
     max_tokens: int = Field(
         default=DEFAULT_MAX_TOKENS,
         ge=8,
@@ -288,6 +298,8 @@ class RunOptions(Strict):
         max_copies: How many different noisy messages a server may get in place of one.
         repeat_openings: At home, compute what several records open with, such as a system prompt,
             for each of them. That is slower, and rounds as a run on a server does.
+        memory: At home, the most memory that the whole process may take, in GiB. What does not
+            fit is read from disk as it runs.
 
     Example:
         >>> options = splitward.RunOptions(holdout=50, eval_every=100)
@@ -345,3 +357,4 @@ class RunOptions(Strict):
         description="At home, compute what several records open with for each of them. It is "
         "slower, and rounds as a run on a server does.",
     )
+    memory: float | None = Field(default=None, gt=0, le=1e6, description=MEMORY_HELP)

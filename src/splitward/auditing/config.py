@@ -20,7 +20,7 @@ from splitward.model.skeleton import Skeleton
 from splitward.protections.stack import ProtectionSpecs, spec_text
 from splitward.report.format import ConfigSummary, TrainingSummary, TrialScores
 from splitward.report.wording import title
-from splitward.settings import Cut, TrainSettings
+from splitward.settings import LAST_BLOCKS_AT_HOME, Cut, TrainSettings
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,8 @@ class AuditConfig:
 
     def require_memory(self, cut: Cut) -> None:
         """Refuse a cut that the model does not allow, or that this machine cannot hold."""
+        if self.settings.last_blocks:
+            raise InputError(LAST_BLOCKS_AT_HOME)
         kept, served = count_weights(self.checkpoint, cut)
         if self.options.stream_trunk and self.settings.full:
             raise InputError("--stream-trunk leaves the trunk's weights on disk, so not --full")

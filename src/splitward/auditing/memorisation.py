@@ -155,7 +155,8 @@ def membership(
     before, _, base_hits = _measure(parts, examples)
     frozen_head = stored.settings.freeze_head and not session.protections.warms_up
     weights = model_weights(state)
-    for name, weight in make_trainable(stored.settings.tuning, *parts[frozen_head:]).items():
+    tuned = parts[-1:] if stored.settings.last_blocks else parts[frozen_head:]
+    for name, weight in make_trainable(stored.settings.tuning, *tuned).items():
         weight.data.copy_(weights[name])
     likelihood, lowest, hits = _measure(parts, examples)
 

@@ -22,7 +22,7 @@ from splitward.client.consent import Remote, require_consent, require_consent_to
 from splitward.data.limits import LONGEST_RECORD, TOO_LONG
 from splitward.data.records import Columns
 from splitward.errors import InputError
-from splitward.settings import Cut, DtypeChoice, RunOptions, Sampling, TrainSettings
+from splitward.settings import MEMORY_HELP, Cut, DtypeChoice, RunOptions, Sampling, TrainSettings
 from splitward.terminal import plural
 
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="The folder that `train` wrote.")]
@@ -30,6 +30,7 @@ RunDtype = Annotated[DtypeChoice | None, typer.Option(help="By default, the run'
 BatchSize = Annotated[
     int | None, typer.Option(min=1, help="The most prompts at once: 32, or 128 on a GPU.")
 ]
+Memory = Annotated[float | None, typer.Option(metavar="GIB", help=MEMORY_HELP)]
 ForInference = Annotated[
     str | None, typer.Option(metavar="SPEC", help="Add a scheme for inference, such as aloepri.")
 ]
@@ -111,6 +112,7 @@ def generate_command(
     model: MovedModel = None,
     device: Device = "auto",
     dtype: RunDtype = None,
+    memory: Memory = None,
     config: ConfigFile = None,
 ) -> None:
     """Answer a prompt or a file with a trained run. For a file, the same command again resumes."""
@@ -118,6 +120,7 @@ def generate_command(
         raise InputError("give either a PROMPT, or --input FILE with --out FILE")
     _check_answering(run, remote, protect, model, device, out and out.parent)
     loading: dict[str, Any] = {"protect": protect, "model": model, "device": device, "dtype": dtype}
+    loading["memory"] = memory
     if data and out:
         from splitward.client.generate import generate_file
 
@@ -159,6 +162,7 @@ def eval_command(
     model: MovedModel = None,
     device: Device = "auto",
     dtype: RunDtype = None,
+    memory: Memory = None,
     config: ConfigFile = None,
 ) -> None:
     """Compare a trained run with the untuned model, on held-out records."""
@@ -170,7 +174,7 @@ def eval_command(
         found = evaluate(
             run, data, out=out, remote=remote, sampling=sampling, columns=columns,
             batch_size=batch_size, protect=protect, model=model, device=device, dtype=dtype,
-            progress=progress,
+            memory=memory, progress=progress,
         )  # fmt: skip
     if as_json:
         print(json.dumps(found.model_dump(mode="json")))

@@ -11,9 +11,10 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from splitward.client.connecting import Backoff, connections, protections_for, require_room_at_home
+from splitward.client.connecting import Backoff, connections, protections_for
 from splitward.client.consent import Remote, require_consent_to_answer
 from splitward.client.history import recording
+from splitward.client.memory import choose_stream, fit_stream
 from splitward.client.run_folder import RunFolder
 from splitward.data.encoding import encode, encode_prompt, stop_ids
 from splitward.data.example import Example
@@ -70,7 +71,6 @@ class Answerer:
         self._patience, self._joined = Backoff(remote.retry_seconds), False
         self._opened: list[Connection] = []
         self._message_log: MessageLog | None = None
-        self._streams = False
         if weights:  # At once, since a protection may have learned how to rewrite a prompt.
             session.load_state_dict(weights, trunk=False)
 
@@ -91,15 +91,21 @@ class Answerer:
             )
         return Prompt(prompt.ids, prompt.parts, prompt.trained, restore)
 
+    def make_room(
+        self, prompts: Sequence[Example], sampling: Sampling, examples: Sequence[Example] = ()
+    ) -> None:
+        """Fit a streamed model to these prompts, and to `examples` whose loss is wanted."""
+        session, (rows, most) = self.session, self._batch_limits
+        sizes = sorted(self._answer_tokens(each, sampling.max_new_tokens) for each in prompts)
+        tokens = sizes[-1], max(sizes[-1], min(most, sum(sizes[-rows:])))
+        fit_stream(session, [*prompts, *examples], trains=False, answer_tokens=tokens)
+
     @contextmanager
-    def connected(self, command: Command, *, any_size: bool = False) -> Iterator[None]:
-        """Hold the connections. With `any_size`, a model too large for home is read as it runs."""
+    def connected(self, command: Command) -> Iterator[None]:
+        """Hold the connections."""
         session, remote = self.session, self.remote
         with ExitStack() as stack:
-            if any_size and not remote.server:
-                self._streams = not _fits(session)
-            if not self._streams:
-                self._opened = stack.enter_context(connections(remote, session))
+            self._opened = stack.enter_context(connections(remote, session))
             stack.enter_context(recording(self.folder, command, remote, session, self._opened))
             if len(remote.server) == 1:
                 use = digest(command, bool(self._weights))
@@ -155,17 +161,26 @@ class Answerer:
     ) -> Iterator[range]:
         if size is not None and size < 1:
             raise InputError("--batch-size must be at least 1")
-        rows, most = _ON_A_GPU if self.session.compute.is_accelerator else _ON_A_CPU
-        shape, start, tokens = self.session.protections.shape, 0, 0
+        (rows, most), start, tokens = self._batch_limits, 0, 0
+        if stream := self.session.stream:
+            most = min(most, stream.allowance.answer_tokens or most)
         for index, prompt in enumerate(prompts):
-            # Under padding, the size of a batch must not show how long its prompts are.
-            longest = (shape.tokens if shape else len(prompt)) + new_tokens
-            longest = min(longest, self.session.checkpoint.max_positions)
+            longest = self._answer_tokens(prompt, new_tokens)
             if index > start and (index - start == (size or rows) or tokens + longest > most):
                 yield range(start, index)
                 start, tokens = index, 0
             tokens += longest
         yield range(start, len(prompts))
+
+    @property
+    def _batch_limits(self) -> tuple[int, int]:
+        return _ON_A_GPU if self.session.compute.is_accelerator else _ON_A_CPU
+
+    def _answer_tokens(self, prompt: Example, new_tokens: int) -> int:
+        # Under padding, the size of a batch must not show how long its prompts are.
+        shape = self.session.protections.shape
+        longest = (shape.tokens if shape else len(prompt)) + new_tokens
+        return min(longest, self.session.checkpoint.max_positions)
 
     def _tokens(
         self, prompts: Sequence[Example], sampling: Sampling, first: int
@@ -206,7 +221,7 @@ class Answerer:
 
     def _join(self) -> None:
         session, log = self.session, self._message_log
-        session.connect(*self._opened, job=self._job, message_log=log, stream=self._streams)
+        session.connect(*self._opened, job=self._job, message_log=log)
         self._patience.connected()
         if self._weights:
             session.load_state_dict(self._weights)
@@ -242,6 +257,7 @@ def load_run(
     model: Path | str | None,
     device: str,
     dtype: DtypeChoice | None,
+    memory: float | None = None,
 ) -> Answerer:
     """Load a run's trained model. The arguments are those of `generate`."""
     require_consent_to_answer(remote)
@@ -257,17 +273,11 @@ def load_run(
         specs = (*specs, *added)
     changes = {"device": device, "dtype": dtype or stored.settings.dtype}
     settings = stored.settings.model_copy(update=changes)
-    session = open_session(checkpoint, settings, stored.cut, specs, folder.secret())
+    stream = choose_stream(checkpoint, settings, specs, remote, memory, folder.path, trains=False)
+    session = open_session(checkpoint, settings, stored.cut, specs, folder.secret(), stream=stream)
     # The server has no use for the optimiser's state, which is two thirds of the upload.
     weights = {name: value for name, value in state.items() if not name.startswith("trunk/adam.")}
     return Answerer(folder, session, weights, remote)
-
-
-def _fits(session: Session) -> bool:
-    with suppress(InputError):
-        require_room_at_home(session)
-        return True
-    return False
 
 
 def _before_stop(text: str, stops: Iterable[str]) -> str:

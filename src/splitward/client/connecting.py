@@ -97,7 +97,7 @@ def connections(remote: Remote, session: Session) -> Iterator[list[Connection]]:
     if remote.server and remote.certs:
         identity = Identity.load(remote.certs, "client")
         dials = [_dial(address, identity, remote, checkpoint.revision) for address in remote.server]
-    else:
+    elif not session.stream:
         require_room_at_home(session)
         if remote.record or scheme_of(specs) is not Split:
             service = Service(checkpoint, session.compute, UNLIMITED, plugins=plugins_in(specs))

@@ -12,6 +12,7 @@ from typing import overload
 import numpy as np
 from numpy.typing import NDArray
 
+from splitward.data.batches import step_indices
 from splitward.data.encoding import Encoded, encode_whole
 from splitward.data.example import Example
 from splitward.data.reading import read_records
@@ -37,6 +38,13 @@ class RunData:
     """The `record_digest` of each record that has an example in `train`."""
     windows: bool
     """Whether long plain text was divided, not shortened."""
+
+    def examples_run(self, session: Session) -> Iterator[Example]:
+        """Yield each example that a run evaluates or trains on. A short run leaves some out."""
+        settings, count = session.settings, len(self.train)
+        numbers = step_indices(count, min(count, settings.records_sent(count)), settings.seed, 0)
+        yield from (self.train[number] for number in numbers)
+        yield from self.held_out
 
 
 def load_run_data(

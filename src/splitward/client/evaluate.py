@@ -14,6 +14,7 @@ from scipy import stats
 
 from splitward.client.answering import Answer, Answerer, Prompt, load_run
 from splitward.client.consent import Remote
+from splitward.client.memory import choose_stream
 from splitward.data.encoding import encode
 from splitward.data.example import Example, Part
 from splitward.data.reading import read_records
@@ -126,6 +127,7 @@ def evaluate(
     model: Path | str | None = None,
     device: str = "auto",
     dtype: DtypeChoice | None = None,
+    memory: float | None = None,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Evaluation:
     """Score a trained run and the untuned model on the same records.
@@ -143,6 +145,7 @@ def evaluate(
         model: Where the run's base model is now, if it has moved.
         device: A PyTorch device. "auto" is CUDA if present.
         dtype: By default the run's.
+        memory: At home, the most GiB of memory that the process may take.
         progress: Called after each batch, with the answers of both models so far and their total.
 
     Returns:
@@ -156,7 +159,7 @@ def evaluate(
         >>> found = splitward.evaluate("run", "held_out.jsonl")
         >>> found.gain.rouge_l, found.gain.intervals["rouge_l"]
     """
-    tuned = load_run(run, remote, protect, plugins, model, device, dtype)
+    tuned = load_run(run, remote, protect, plugins, model, device, dtype, memory)
     ledger = Ledger(private_dir(Path(out or run)), "eval")
     ledger.require_ours([(page := ledger.folder / "eval.html").name])
     records = list(read_records(data, tuned.run.columns.overridden_by(columns)))
@@ -171,13 +174,15 @@ def evaluate(
         )
     prompts = _encode_prompts(tuned, tasks, sampling.max_new_tokens)
     answerers, marks = {"base": _untuned(tuned), "tuned": tuned}, {}
+    for answerer in answerers.values():
+        answerer.make_room(prompts, sampling, examples)
     if remote.record:
         make_transcript_dir(remote.record, list(answerers))
     for index, (name, answerer) in enumerate(answerers.items()):
         if record := answerer.remote.record:
             answerer.remote = answerer.remote.model_copy(update={"record": record / name})
         answers: list[Answer] = []
-        with answerer.connected("eval", any_size=answerer is not tuned):
+        with answerer.connected("eval"):
             losses = np.bincount(owners, answerer.summed_losses(examples))
             for batch in answerer.answer_all(prompts, sampling, batch_size):
                 answers += batch
@@ -213,8 +218,11 @@ def _untuned(tuned: Answerer) -> Answerer:
         specs, remote = (), Remote()
     # A new adapter changes nothing, and takes less memory than a copy of every weight.
     settings = session.settings.model_copy(update={"full": False})
-    untuned = open_session(session.checkpoint, settings, session.cut, specs, tuned.folder.secret())
-    return Answerer(tuned.folder, untuned, {}, remote, tuned.rewriter)
+    checkpoint, folder, stream = session.checkpoint, tuned.folder, session.stream
+    if tuned.remote.server:
+        stream = choose_stream(checkpoint, settings, specs, remote, None, folder.path, trains=False)
+    untuned = open_session(checkpoint, settings, session.cut, specs, folder.secret(), stream=stream)
+    return Answerer(folder, untuned, {}, remote, tuned.rewriter)
 
 
 def _damages_a_model(layer: Protection) -> bool:

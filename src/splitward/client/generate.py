@@ -43,6 +43,7 @@ def generate(
     model: Path | str | None = None,
     device: str = "auto",
     dtype: DtypeChoice | None = None,
+    memory: float | None = None,
 ) -> Iterator[str]:
     """Answer a prompt with a trained run, at home or through the same split.
 
@@ -64,6 +65,7 @@ def generate(
         model: Where the run's base model is now, if it has moved.
         device: A PyTorch device. "auto" is CUDA if present.
         dtype: By default the run's.
+        memory: At home, the most GiB of memory that the process may take.
 
     Returns:
         The answer in pieces, as they come. If a protection rewrites text, it comes whole.
@@ -82,9 +84,10 @@ def generate(
     sampling = parse_as(Sampling, {**asked, "seed": seed, "stop": stops}, "generate")
     if not prompt.strip():
         raise InputError("the prompt is empty")
-    answerer = load_run(run, remote, protect, plugins, model, device, dtype)
+    answerer = load_run(run, remote, protect, plugins, model, device, dtype, memory)
     columns = answerer.run.columns.overridden_by(Columns(system=system))
     example = answerer.encode(columns.prompt_record(prompt))
+    answerer.make_room([example], sampling)
 
     def pieces() -> Iterator[str]:
         with answerer.connected("generate"):
@@ -107,6 +110,7 @@ def generate_file(
     model: Path | str | None = None,
     device: str = "auto",
     dtype: DtypeChoice | None = None,
+    memory: float | None = None,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> int:
     """Answer every record of a file, in batches. The same call again goes on where it stopped.
@@ -125,6 +129,7 @@ def generate_file(
         model: Where the run's base model is now, if it has moved.
         device: A PyTorch device. "auto" is CUDA if present.
         dtype: By default the run's.
+        memory: At home, the most GiB of memory that the process may take.
         progress: Called after each batch, with the records answered and their total.
 
     Returns:
@@ -142,9 +147,10 @@ def generate_file(
     out = Path(out)
     if out.suffix.lower() in _OTHER_FORMATS or (out.exists() and not out.is_file()):
         raise InputError(f"{out}: answers are written as JSON Lines, so name a .jsonl file")
-    answerer = load_run(run, remote, protect, plugins, model, device, dtype)
+    answerer = load_run(run, remote, protect, plugins, model, device, dtype, memory)
     columns = answerer.run.columns.overridden_by(columns)
     openings, prompts = zip(*_prompts(answerer, data, columns), strict=True)
+    answerer.make_room(prompts, sampling)
     options = sampling.model_dump_json(), columns.model_dump_json(), str(protect)
     origin = digest(answerer.run.job, answerer.session.step, *options).hex()
     make_dir(out.parent)

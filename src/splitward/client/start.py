@@ -71,15 +71,17 @@ class Start:
         """Refuse weights for which the run has no place, and which it would so leave out."""
         checkpoint = session.checkpoint
         trunk = session.cut.ranges(checkpoint.blocks)[1]
-        shapes = trainable_shapes(checkpoint, trunk, session.settings.tuning)
+        last = session.settings.last_blocks
+        shapes = {} if last else trainable_shapes(checkpoint, trunk, session.settings.tuning)
         shapes |= {name: tuple(each.shape) for name, each in session.weights(trunk=False).items()}
         for name, weight in self.weights.items():
             if shapes.get(name) != tuple(weight.shape):
-                frozen = session.settings.freeze_head and name not in shapes
+                flag = "--last-blocks" if last else "--freeze-head"
+                frozen = (last or session.settings.freeze_head) and name not in shapes
                 raise InputError(
                     f"{self.source} holds {name[:100]} of shape {list(weight.shape)}, which this "
                     f"run of {checkpoint.name} does not train. "
-                    + ("Leave out --freeze-head" if frozen else "Check --model")
+                    + (f"Leave out {flag}" if frozen else "Check --model")
                 )
 
     def _require_model(self, checkpoint: Checkpoint) -> None:

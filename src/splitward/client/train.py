@@ -13,20 +13,25 @@ from torch import Tensor
 from splitward.client.connecting import connections, on_best_device, protections_for
 from splitward.client.consent import Remote, require_consent
 from splitward.client.corpus import RunData, load_run_data
-from splitward.client.estimates.costs import Estimator, resident_bytes
+from splitward.client.estimates.costs import Estimator
 from splitward.client.estimates.workload import Workload
 from splitward.client.export import save_trained
 from splitward.client.gate import PlanGate, leave_plan
 from splitward.client.history import STATEMENT, begin_history, recording, statement, write_view
 from splitward.client.loop import Progress, TrainingLoop
+from splitward.client.memory import choose_stream, fit_stream
 from splitward.client.run_folder import RunDescription, RunFolder, Selection
 from splitward.client.start import Start, find_start
 from splitward.data.records import Columns
+from splitward.errors import InputError
 from splitward.methods import NONE
 from splitward.model.checkpoint import Checkpoint, open_checkpoint
 from splitward.model.compute import Compute
+from splitward.model.host import resident_bytes
 from splitward.model.skeleton import Skeleton
+from splitward.model.streamed import Stream
 from splitward.plan_file import Plan, spec_in_full
+from splitward.protections.mixins import TextMixin
 from splitward.protections.stack import (
     ProtectionSpecs,
     StackChoice,
@@ -36,7 +41,15 @@ from splitward.report.statement import loss_plot
 from splitward.schemes.opening import open_session, scheme_of
 from splitward.schemes.split import Split
 from splitward.secret import digest
-from splitward.settings import DEFAULT_MAX_TOKENS, Cut, RunOptions, Strict, TrainSettings, parse_as
+from splitward.settings import (
+    DEFAULT_MAX_TOKENS,
+    LAST_BLOCKS_AT_HOME,
+    Cut,
+    RunOptions,
+    Strict,
+    TrainSettings,
+    parse_as,
+)
 from splitward.terminal import plural
 from splitward.training.message_log import MessageLog
 from splitward.training.session import Session
@@ -92,7 +105,7 @@ def train(
         protect: A SPEC ("name:key=value+name"), a protection's class, or a list of them to
             stack. By default the plan's, or none.
         remote: The servers, and the grounds for using them. By default there are none.
-        options: What to start from, evaluation, checkpoints and checks of the server.
+        options: What to start from, evaluation, checkpoints, memory and checks of the server.
         columns: Which fields hold the text, and any system message or prompt template.
         progress: Called after each step.
 
@@ -122,9 +135,12 @@ def train(
     checkpoint = open_checkpoint(start.model_for(settings) if start else settings.model)
     settings = start.completing(settings, checkpoint) if start else settings
     settings = settings.model_copy(update={"model": checkpoint.pinned_name})
-    cut = cut or Cut.default(checkpoint.blocks)
+    cut = _cut_for(checkpoint, settings, cut, specs)
+    stream = choose_stream(
+        checkpoint, settings, specs, remote, options.memory, folder.path, trains=True
+    )
     with folder.locked():
-        if not (remote.server or remote.record):
+        if not (remote.server or remote.record or stream):
             settings = on_best_device(checkpoint, settings, cut, specs)
         if not plan and "micro_batch_tokens" not in settings.model_fields_set:
             # A run keeps the size that it began with, on any device.
@@ -132,7 +148,10 @@ def train(
             tokens = begun or choose_micro_batch(checkpoint, settings, cut, len(remote.server))
             settings = settings.model_copy(update={"micro_batch_tokens": tokens})
         before, load = resident_bytes(), partial(load_run_data, Path(data), columns, options)
-        session, corpus = open_with_data(checkpoint, settings, cut, specs, folder, load, plan)
+        session, corpus = open_with_data(
+            checkpoint, settings, cut, specs, folder, load, plan, stream
+        )
+        fit_stream(session, corpus.examples_run(session), trains=True)
         gate = PlanGate(plan, folder, session, corpus, remote, options, start) if plan else None
         resumed = _begin(folder, session, corpus, columns, options, start)
         if result := folder.result():
@@ -158,6 +177,7 @@ def open_with_data(
     folder: RunFolder,
     load: Callable[..., RunData],
     plan: Plan | None = None,
+    stream: Stream | None = None,
 ) -> tuple[Session, RunData]:
     """Open a run's session, and have `load` read its examples as the run makes them."""
     # A run keeps the length that it began with. A plan covers no text past the audited one.
@@ -167,16 +187,31 @@ def open_with_data(
     if stored and choose_length:
         settings = settings.model_copy(update={"max_tokens": stored.settings.max_tokens})
     choose_length &= not (stored or plan)
-    session = open_session(checkpoint, settings, cut, specs, folder.secret())
+    session = open_session(checkpoint, settings, cut, specs, folder.secret(), stream=stream)
     load = partial(load, choose_length=choose_length, windows=windows)
     corpus = _load_as_begun(session, folder, load)
     if choose_length and corpus.encoded.max_tokens != settings.max_tokens:
         # Protections rewrite the records before their length is known, and may pad to it.
         settings = settings.model_copy(update={"max_tokens": max(8, corpus.encoded.max_tokens)})
         issued = session.protections.remembered()
-        session = open_session(checkpoint, settings, cut, specs, folder.secret())
+        session = open_session(checkpoint, settings, cut, specs, folder.secret(), stream=stream)
         session.protections.recall(issued)
     return session, corpus
+
+
+def _cut_for(
+    checkpoint: Checkpoint, settings: TrainSettings, cut: Cut | None, specs: ProtectionSpecs
+) -> Cut:
+    """Give the user's cut, or the default. The last blocks of `--last-blocks` are the tail."""
+    if not (last := settings.last_blocks):
+        return cut or Cut.default(checkpoint.blocks)
+    if any(each.method.alters or not issubclass(each.method, TextMixin) for each in specs):
+        raise InputError(LAST_BLOCKS_AT_HOME)
+    if last > (most := checkpoint.blocks - 2):
+        raise InputError(f"--last-blocks must be {most} at most for {checkpoint.name}")
+    if cut and cut.tail != last:
+        raise InputError(f"with --last-blocks {last}, the tail of --cut must be {last} too")
+    return cut or Cut(head=min(Cut.default(checkpoint.blocks).head, most + 1 - last), tail=last)
 
 
 def _completed(options: RunOptions, remote: Remote, *, protected: bool) -> RunOptions:
@@ -369,9 +404,8 @@ def _load_as_begun(session: Session, folder: RunFolder, load: Callable[..., RunD
     if any(folder.survey.glob("*.json")):
         return load(session, survey=folder.survey)
     for specs in earlier_forms(session.protections.specs):
-        then = open_session(
-            session.checkpoint, session.settings, session.cut, specs, folder.secret()
-        )
+        run = session.checkpoint, session.settings, session.cut, specs, folder.secret()
+        then = open_session(*run, stream=session.stream)
         if (corpus := load(then)).encoded.digest == folder.run().tokens:
             session.protections.recall(then.protections.remembered())
             return corpus

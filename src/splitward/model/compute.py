@@ -1,8 +1,6 @@
 """Where and how arithmetic runs: the device and dtype, its memory, and the threads that feed it."""
 
-import ctypes
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -10,11 +8,11 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Self
 
-import psutil
 import torch
 from torch import Tensor
 
 from splitward.errors import InputError
+from splitward.model.host import available_memory
 from splitward.settings import DtypeChoice
 
 # PyTorch keeps a compiled CPU kernel for each matrix shape. Without padding, shapes seldom come
@@ -71,7 +69,7 @@ class Compute:
     def free_memory(self) -> int:
         """The bytes that this process could still allocate on the device."""
         if self.device.type != "cuda":
-            return int(psutil.virtual_memory().available)
+            return available_memory()
         held = torch.cuda.memory_stats_as_nested_dict(self.device)
         cached = (
             held["reserved_bytes"]["all"]["current"] - held["allocated_bytes"]["all"]["current"]
@@ -100,16 +98,6 @@ def _bfloat16_is_fast(device: torch.device) -> bool:
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     features = torch.cpu.get_capabilities()
     return device.type == "cpu" and bool(features.get("avx512_bf16") or features.get("amx_bf16"))
-
-
-def release_freed_memory() -> None:
-    """Give freed main memory back to the system.
-
-    glibc keeps a freed matrix that lies between live tensors, and cannot fit another of its size
-    and alignment in the gap. So matrices that come and go would cost as much as keeping them all.
-    """
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
 
 
 def copy_to_device(tensor: Tensor, device: torch.device) -> Tensor:

@@ -21,10 +21,11 @@ from transformers.pytorch_utils import Conv1D
 from splitward.errors import needs_extra
 from splitward.model.attention import Layout
 from splitward.model.checkpoint import Checkpoint
-from splitward.model.compute import Compute, release_freed_memory
+from splitward.model.compute import Compute
+from splitward.model.host import release_freed_memory
 from splitward.model.skeleton import Skeleton
 from splitward.model.slices import Slice
-from splitward.model.streamed import StreamedSlice
+from splitward.model.streamed import Stream, StreamedSlice
 from splitward.settings import Quantisation
 
 # A group of weights is stored as 4 bits each, and one float32 scale.
@@ -40,13 +41,15 @@ def load_trunk(
     compute: Compute,
     quantize: Quantisation,
     *,
-    stream: bool = False,
+    stream: Stream | bool = False,
 ) -> Slice:
     """Load a trunk's blocks as the client asked for them. With `stream`, they stay on disk."""
-    if quantize == "none":
-        return (StreamedSlice if stream else Slice)(checkpoint, blocks, compute)
-    require_library()
-    return (_StreamedNf4Slice if stream else _Nf4Slice)(checkpoint, blocks, compute)
+    if not (plain := quantize == "none"):
+        require_library()
+    if not stream:
+        return (Slice if plain else _Nf4Slice)(checkpoint, blocks, compute)
+    shared = stream if isinstance(stream, Stream) else None
+    return (StreamedSlice if plain else _StreamedNf4Slice)(checkpoint, blocks, compute, shared)
 
 
 def require_library() -> Any:
@@ -219,8 +222,8 @@ class _StreamedNf4Slice(StreamedSlice):
         self._matrices = _matrices(skeleton, self.blocks, self.compute.dtype)
         super()._load_weights(skeleton)
 
-    def _read(self, name: str) -> nn.Parameter:
+    def _reader(self, skeleton: Skeleton, name: str) -> Callable[[], nn.Parameter]:
         if (matrix := self._matrices.get(name)) is None:
-            return super()._read(name)
-        packed = matrix.quantise(self._skeleton, name, self.compute.device)
-        return nn.Parameter(matrix(packed), requires_grad=False)
+            return super()._reader(skeleton, name)
+        quantise = partial(matrix.quantise, skeleton, name, self.compute.device)
+        return lambda: nn.Parameter(matrix(quantise()), requires_grad=False)

@@ -20,13 +20,13 @@ from splitward.model.adapters import saved_lora_config
 from splitward.model.checkpoint import Checkpoint
 from splitward.model.compute import Compute
 from splitward.model.folder import read_object
+from splitward.model.rows import FLOATS
 from splitward.model.skeleton import Skeleton
 from splitward.model.slices import Slice
 from splitward.settings import AdapterSettings
 from splitward.storage import save_tensors
 
 _CPU = Compute(torch.device("cpu"), torch.float32)
-_FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 def exported_files(tuning: AdapterSettings) -> tuple[Path, Path]:
@@ -171,7 +171,7 @@ def save_merged(merged: MergedWeights, place: Path, dtype: torch.dtype) -> float
 
     @lru_cache(maxsize=1)
     def pieces(name: str) -> dict[str, Tensor]:
-        kind = _FLOATS[kinds[name if name in copies else skeleton.sources(name)[0]]]
+        kind = FLOATS[kinds[name if name in copies else skeleton.sources(name)[0]]]
         rounded = (exact := merged[name]).to(kind)
         others = rounded, skeleton.weight(name, _CPU)
         errors.add_(torch.stack([(exact - each).norm() for each in others]).square())
@@ -180,8 +180,8 @@ def save_merged(merged: MergedWeights, place: Path, dtype: torch.dtype) -> float
     def tensor(name: str) -> Tensor:
         if name in made_from:
             return pieces(made_from[name])[name]
-        if kinds[name] in _FLOATS:
-            return checkpoint.read(name, Compute(_CPU.device, _FLOATS[kinds[name]]))
+        if kinds[name] in FLOATS:
+            return checkpoint.read(name, Compute(_CPU.device, FLOATS[kinds[name]]))
         with safe_open(stored[name][0], "pt") as file:
             found: Tensor = file.get_tensor(name)
         return found
@@ -214,8 +214,8 @@ def _stored_kinds(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, str]:
         with safe_open(path, "pt") as file:
             found = {name: file.get_slice(name).get_dtype() for name in kinds.keys() & file.keys()}
         kinds |= {name: kind for name, kind in found.items() if not kind.startswith("F8")}
-    chosen = next(kind for kind, each in _FLOATS.items() if each == dtype)
-    return {name: chosen if kind in _FLOATS else kind for name, kind in kinds.items()}
+    chosen = next(kind for kind, each in FLOATS.items() if each == dtype)
+    return {name: chosen if kind in FLOATS else kind for name, kind in kinds.items()}
 
 
 def _write_shard(

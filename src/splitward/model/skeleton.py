@@ -137,17 +137,20 @@ class Skeleton:
         is_input = any(name.startswith(f"{path}.") for path in self.input_paths)
         return 0 if is_input else self.checkpoint.blocks - 1
 
-    def activations(self, blocks: range) -> int:
+    def activations(self, blocks: range, *, divided: bool = False) -> int:
         """About how many numbers these blocks keep of each token, for the backward pass.
 
         That is what enters and leaves each matrix, and half as much again for what lies between.
+        With `divided`, each `feed_forward` layer runs in pieces, and does not count.
         """
+        left_out = tuple(f"{self.feed_forward(index)}." for index in blocks if divided)
         kept = sum(
             sum(shape[-2:]) * self.uses(shape)
             for name, shape in self.shapes.items()
             if name.startswith(f"{self.blocks_path}.")
             and self.block_of(name) in blocks
             and len(shape) > 1
+            and not name.startswith(left_out)
         )
         return kept * 3 // 2
 
@@ -156,6 +159,46 @@ class Skeleton:
         config = self.checkpoint.config
         experts = getattr(config, "num_experts_per_tok", getattr(config, "top_k_experts", 1)) or 1
         return experts if len(shape) == 3 and shape[1] > 1 else 1
+
+    def scores(self, tokens: int, compute: Compute) -> int:
+        """About the bytes that attention's scores take in one block, where no kernel hides them."""
+        config = self.checkpoint.config
+        unfused = getattr(config, "attn_logit_softcapping", None) or any(
+            name.endswith(".sinks") for name in self.shapes
+        )
+        slow = compute.dtype == torch.bfloat16 and not compute.is_accelerator
+        side = min(tokens, 1024 if unfused else 768 if slow else 0)
+        pairs = side * max(side, tokens // 8)
+        return 5 * int(getattr(config, "num_attention_heads", 1)) * pairs * compute.dtype.itemsize
+
+    def cached_numbers(self) -> int:
+        """About how many numbers the keys and values of one token are, in all blocks."""
+        config = self.checkpoint.config
+        heads = getattr(config, "num_attention_heads", 1)
+        own = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
+        shared = getattr(config, "num_key_value_heads", None) or heads
+        return int(2 * self.checkpoint.blocks * shared * (own or self.checkpoint.width // heads))
+
+    def feed_forward(self, index: int) -> str | None:
+        """The path of a block's dense feed-forward layer, which works on each token by itself."""
+        path = f"{self.blocks_path}.{index}"
+        for name, layer in self.model.get_submodule(path).named_children():
+            if name not in ("mlp", "feed_forward"):
+                continue
+            has_experts = any("expert" in inner for inner, _ in layer.named_modules())
+            if not has_experts and len(inspect.signature(type(layer).forward).parameters) == 2:
+                return f"{path}.{name}"
+        return None
+
+    def tables(self) -> list[str]:
+        """The embedding table and the output matrix, if they can be read a few rows at a time."""
+        given, output = self.model.get_input_embeddings(), self.model.get_output_embeddings()
+        looks_up = type(given) is nn.Embedding or type(given).__name__.endswith("WordEmbedding")
+        return [
+            f"{path}.weight"
+            for path, module in self.model.named_modules()
+            if (module is given and looks_up) or (module is output and type(output) is nn.Linear)
+        ]
 
     def adapted(self, blocks: range) -> list[str]:
         """The paths of these blocks' linear layers that can take an adapter, or be replaced.
@@ -204,9 +247,13 @@ class Skeleton:
         """The name that a weight is stored under, or if it is converted a key that is its own."""
         return f"{name}, converted" if self._source(name).converter else self.sources(name)[0]
 
+    def stays_float32(self, name: str) -> bool:
+        """Whether the stock model keeps this weight in float32, whatever it computes in."""
+        return any(part in name for part in self.model._keep_in_fp32_modules_strict or ())
+
     def weight(self, name: str, compute: Compute) -> nn.Parameter:
         """One weight by the model's name for it. It is frozen and shared: never write to it."""
-        if any(part in name for part in self.model._keep_in_fp32_modules_strict or ()):
+        if self.stays_float32(name):
             compute = replace(compute, dtype=torch.float32)
         source, key = self._source(name), self.stored_name(name)
         if not source.converter:

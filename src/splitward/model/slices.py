@@ -39,6 +39,8 @@ class _Pass:
     positions: Tensor
     entering: Tensor
     recompute: bool = False
+    first: int = 0
+    """The blocks before it hand over `entering`, as those before the slice do."""
     leave_after: int | None = None
     passed_on: Tensor | None = None
     """What every block gives, in place of running."""
@@ -77,6 +79,8 @@ def _run_block(
             if isinstance(each, Reach):
                 reaches[index] = each
         return now.passed_on
+    if index < now.first:
+        return now.entering
 
     def visit(*inputs: Any) -> Tensor:
         with Visit(now.layout, now.positions, index, reaches.get(index)).entered():
@@ -180,6 +184,10 @@ class Slice(nn.Module):
         """
         return self._run(states, layout, recompute=recompute)
 
+    def run_block(self, index: int, states: Tensor, layout: Layout) -> Tensor:
+        """[tokens, width] to the same, through one block alone. Block 0 takes embeddings."""
+        return self._run(states, layout, first=index, leave_after=index)
+
     def _run(self, states: Tensor, layout: Layout, **how: Any) -> Tensor:
         try:
             output = self._call(self._body_path, states, layout, **how).last_hidden_state
@@ -195,17 +203,23 @@ class Slice(nn.Module):
 
     def chunked_logits(self, states: Tensor, layout: Layout, keep: Tensor) -> Logits:
         """As `logits`, for any number of positions."""
-        chunk = rows_at_once(self.checkpoint.config.vocab_size, self.checkpoint.width)
         # Only `index_select` adds up the gradients of a repeated row in a fixed order.
-        if len(keep) <= chunk and not isinstance(layout, Shared):
+        if len(keep) <= self._rows_at_once() and not isinstance(layout, Shared):
             return Logits(self.logits(states, layout, keep).float())
         last = self._run(states, layout, leave_after=self.blocks[-1])
+        return self.logits_after(last.index_select(0, keep))
+
+    def logits_after(self, last: Tensor) -> Logits:
+        """The logits of some [rows, width] of the last block's output."""
         learns = any(
             weight.requires_grad
             for name, weight in self.model.named_parameters()
             if not name.startswith(f"{self.blocks_path}.")
         )
-        return Logits(last.index_select(0, keep), self._output, chunk, learns)
+        return Logits(last, self._output, self._rows_at_once(), learns)
+
+    def _rows_at_once(self) -> int:
+        return rows_at_once(self.checkpoint.config.vocab_size, self.checkpoint.width)
 
     def _output(self, last: Tensor) -> Tensor:
         """The last block's [rows, width] output to logits, by all that follows it in the model."""
@@ -222,12 +236,13 @@ class Slice(nn.Module):
         """Call the stock model, or the part of it at `path`."""
         row = self._placed(states)
         positions = copy_to_device(layout.positions + self.checkpoint.first_position, row.device)
+        from_start = not (self.blocks.start or how.get("first"))
         token = _pass.set(_Pass(layout, positions, row, **how))
         try:
             with Visit(layout, positions).entered():
                 return self.model.get_submodule(path)(
                     # Some models scale this in place.
-                    inputs_embeds=(row.detach() if self.blocks.start else row).clone(),
+                    inputs_embeds=(row if from_start else row.detach()).clone(),
                     position_ids=positions[None],
                     use_cache=False,
                     **({} if keep is None else {"logits_to_keep": keep}),

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from splitward.methods import Channel, Method
 from splitward.model.checkpoint import Checkpoint
 from splitward.model.compute import Compute
+from splitward.model.slices import Slice
+from splitward.model.streamed import Stream, StreamedSlice
 from splitward.protections.crossing import Crossing as Crossing
 from splitward.protections.mixins import require_mixins
 from splitward.secret import Secret, digest
@@ -27,6 +29,14 @@ class RunContext:
     compute: Compute
     secret: Secret
     training: TrainSettings = TrainSettings()
+    stream: Stream | None = None
+    """What reads the model's blocks from disk, if they are not held."""
+
+    def load_slice(self, blocks: range) -> Slice:
+        """Load some of the public model's blocks, streamed if the run's are."""
+        if self.stream:
+            return StreamedSlice(self.checkpoint, blocks, self.compute, self.stream)
+        return Slice(self.checkpoint, blocks, self.compute)
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from splitward.methods import Channel
+from splitward.model.skeleton import Skeleton
 from splitward.protections.base import Crossing, Guarantee, Protection, RunContext
-from splitward.protections.layers import PublicSlices
 from splitward.protections.mixins import TokenMixin
 from splitward.settings import Strict
 
@@ -45,7 +45,10 @@ class Dxp(TokenMixin, Protection):
 
     def __init__(self, options: Strict, context: RunContext) -> None:
         super().__init__(options, context)
-        table = PublicSlices(context).head.model.get_input_embeddings().get_parameter("weight")
+        skeleton = Skeleton(context.checkpoint)
+        given = skeleton.model.get_input_embeddings()
+        path = next(path for path, each in skeleton.model.named_modules() if each is given)
+        table = skeleton.weight(f"{path}.weight", context.compute)
         self._table = table.detach()[: len(context.checkpoint.tokenizer)]
         self._norms = torch.linalg.vector_norm(self._table, dim=1, dtype=torch.float32)
 

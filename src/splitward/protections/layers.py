@@ -20,16 +20,16 @@ class PublicSlices:
     """The head and tail as published. They share the weights that the tuned ones leave frozen."""
 
     def __init__(self, context: RunContext) -> None:
-        self._checkpoint, self._compute = context.checkpoint, context.compute
+        self._load = context.load_slice
         self._head, _, self._tail = context.cut.ranges(context.checkpoint.blocks)
 
     @cached_property
     def head(self) -> Slice:
-        return Slice(self._checkpoint, self._head, self._compute)
+        return self._load(self._head)
 
     @cached_property
     def tail(self) -> Slice:
-        return Slice(self._checkpoint, self._tail, self._compute)
+        return self._load(self._tail)
 
     def chunked_logits(self, received: Tensor, lengths: tuple[int, ...], keep: Tensor) -> Logits:
         """What a server predicts by finishing the model itself."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from splitward.client.estimates.costs import Estimate, Estimator, resident_bytes
+from splitward.client.estimates.costs import Estimate, Estimator
 from splitward.client.train import choose_micro_batch
 from splitward.data.reading import sample_path
 from splitward.data.records import Columns
@@ -12,6 +12,7 @@ from splitward.errors import InputError
 from splitward.model.adapters import require_targets
 from splitward.model.checkpoint import Checkpoint, open_checkpoint
 from splitward.model.compute import Compute
+from splitward.model.host import resident_bytes
 from splitward.plan_file import Guards, Plan
 from splitward.protections.base import RunContext
 from splitward.protections.stack import Stack, parse_protections

@@ -8,6 +8,7 @@ from splitward.model.adapters import require_targets
 from splitward.model.checkpoint import Checkpoint
 from splitward.model.compute import Compute
 from splitward.model.quantised import require_library
+from splitward.model.streamed import Stream
 from splitward.protections.base import RunContext
 from splitward.protections.stack import REGISTRY, ProtectionSpecs
 from splitward.schemes.base import Scheme
@@ -30,6 +31,7 @@ def open_session(
     classes: Sequence[str] = (),
     *,
     keep_sent: bool = False,
+    stream: Stream | None = None,
 ) -> Session:
     """Load the data owner's part of a model, to train or use it at home or with servers.
 
@@ -41,6 +43,7 @@ def open_session(
         secret: All noise and keys follow from it.
         classes: For an encoder, the labels to choose among.
         keep_sent: Whether `Session.sent` is to list every micro-batch.
+        stream: Reads the blocks from disk as they run, for a session that stays at home.
 
     Raises:
         InputError: If the protections do not suit each other, the model or the settings.
@@ -54,7 +57,7 @@ def open_session(
                 f"--quantize {settings.quantize}"
             )
         require_library()
-    context = RunContext(checkpoint, cut, compute, secret, settings)
+    context = RunContext(checkpoint, cut, compute, secret, settings, stream)
     model = (
         ClientClassifier(settings, specs, context, classes)
         if checkpoint.is_encoder

@@ -43,8 +43,9 @@ class ClientModel:
         self._warms = self.protections.warms_up
         self.ready = not self._warms
         """False until a protection's warm-up has run, or has been loaded."""
-        self.head_is_frozen = settings.freeze_head or self._warms
-        tuned = [self.tail] if settings.freeze_head and not self._warms else [self.head, self.tail]
+        frozen = settings.freeze_head or bool(settings.last_blocks)
+        self.head_is_frozen = frozen or self._warms
+        tuned = [self.tail] if frozen and not self._warms else [self.head, self.tail]
         self.weights = make_trainable(settings.tuning, *tuned)
         """The model's own trained weights. Those of protections are not among them."""
         in_head = set(map(id, self.head.parameters())) if self._warms else set()
@@ -62,7 +63,7 @@ class ClientModel:
 
     def load_slice(self, context: RunContext, blocks: range) -> Slice:
         """Load the head or the tail."""
-        return Slice(context.checkpoint, blocks, context.compute)
+        return context.load_slice(blocks)
 
     def warm_up(self, examples: Sequence[Example]) -> Iterator[tuple[int, int]]:
         """Run the protections' local warm-ups, if still due. Yields (steps done, of how many)."""

@@ -28,13 +28,14 @@ def plan_passes(
 ) -> Passes:
     """Give micro-batches of about `tokens` tokens, or fewer passes if those share much more.
 
-    Records share only up to the length `longest`. A merged pass computes `most` tokens at most: by
-    default as many as the micro-batches that would be under way at once.
+    Records share only up to the length `longest`. A merged pass computes `most` tokens at most, and
+    no more than the micro-batches that would be under way at once.
     """
     usual, room = micro_batches(examples, tokens), max(tokens, *map(len, examples))
     if max(map(len, examples)) > longest:
         return Passes(usual)
-    most = most or min(IN_FLIGHT * room, max(HELD_IN_MAIN_MEMORY, 2 * room))
+    under_way = min(IN_FLIGHT * room, max(HELD_IN_MAIN_MEMORY, 2 * room))
+    most = min(most or under_way, under_way)
     merged: list[list[Example]] = []
     computed = whole = 0
     for example in sorted(examples, key=lambda each: each.ids):

@@ -24,7 +24,7 @@ from splitward.protections.base import WARM_UP, Crossing
 from splitward.protections.mixins import TextMixin
 from splitward.protections.stack import ProtectionSpecs, spec_text
 from splitward.secret import digest
-from splitward.settings import Cut, TrainSettings
+from splitward.settings import LAST_BLOCKS_AT_HOME, Cut, TrainSettings
 from splitward.terminal import plural
 from splitward.training.generation import Predictor, Sampler, generate_tokens
 from splitward.training.message_log import MessageLog
@@ -34,10 +34,12 @@ from splitward.training.step import (
     IN_FLIGHT,
     OpenPass,
     SplitPass,
+    apply_gradients,
     request_for,
     send_ahead,
     take_step,
 )
+from splitward.training.sweep import Sweep
 from splitward.training.trunk import LocalTrunk, Trunk
 from splitward.wire.connection import Connection
 from splitward.wire.messages import Mode
@@ -90,7 +92,11 @@ class Session:
         self._model, self._scheme, self._keep_sent = model, scheme, keep_sent
         context, self.protections = model.context, model.protections
         self.checkpoint, self.settings, self.cut = context.checkpoint, context.training, context.cut
-        self.compute = context.compute
+        self.compute, self.stream = context.compute, context.stream
+        self._on_text = all(isinstance(p, TextMixin) and not p.alters for p in self.protections)
+        self.sweeps = bool(self.stream) and self._on_text
+        """Whether a whole step goes through each block in turn."""
+        self._sweep: Sweep | None = None
         self.sent: list[SentBatch] = []
         """Each micro-batch so far, if it was opened with `keep_sent`."""
         self.share_openings = True
@@ -171,6 +177,8 @@ class Session:
         for _ in self.warm_up(examples):
             pass
         count, total = len(examples), self.settings.total_steps(len(examples))
+        if self.settings.last_blocks and self.step < total and (sweep := self._sweeping()):
+            sweep.resume(examples, self.step)
         while self.step < total:
             numbers = step_records(self.settings, count, self.step)
             chosen = [examples[number] for number in numbers]
@@ -182,14 +190,18 @@ class Session:
         self, examples: Sequence[Example], lr: float, decoys: Sequence[bool] = ()
     ) -> StepResult:
         """Take one step. `decoys` marks examples that are trained on, but not reported on."""
-        started, trunk, labels = time.perf_counter(), self._training_trunk(), _labels(examples)
+        started, sweep, labels = time.perf_counter(), self._sweeping(), _labels(examples)
+        trunk = sweep.trunk if sweep else self._training_trunk()
         if self.step < self.protections.forward_only_steps():
             crossings = self._crossings("evaluate", WARM_UP, examples, decoys)
         else:
             crossings = self._crossings("train", "train", examples, decoys)
         passes = (SplitPass(self._model, trunk, each, self._message_log) for each in crossings)
         with self._share_of_cores(examples) as in_flight, deterministic(self.compute.device):
-            loss = take_step(self._model, trunk, passes, labels, lr, in_flight)
+            if sweep:
+                loss = apply_gradients(self._model, trunk, *sweep.accumulate(crossings, labels), lr)
+            else:
+                loss = take_step(self._model, trunk, passes, labels, lr, in_flight)
         real = [each for each, decoy in zip_longest(examples, decoys) if not decoy]
         loss *= labels / _labels(real)
         return StepResult(self.step, loss, sum(map(len, real)), time.perf_counter() - started)
@@ -210,6 +222,8 @@ class Session:
         if isinstance(trunk, Predictor):
             asked = ((c.batch, trunk.predict(request_for(c), c.batch.ids)) for c in crossings)
             losses = (wait()[batch.supervised] for batch, wait in send_ahead(asked))
+        elif sweep := self._sweeping():
+            losses = sweep.label_losses(crossings)
         else:
             passes = (SplitPass(model, trunk, each, self._message_log) for each in crossings)
             losses = (model.label_losses(t.crossing, t.receive()) for t in send_ahead(passes))
@@ -258,13 +272,14 @@ class Session:
 
     def state_dict(self, *, trunk: bool = True) -> dict[str, Tensor]:
         """Give both parties' weights and optimisers, or with `trunk=False` only the owner's."""
+        trunk &= not self.settings.last_blocks
         own, served = self._model.state_dict(), self._trunk.state_dict() if trunk else {}
         return {f"ends/{n}": own[n] for n in own} | {f"trunk/{n}": served[n] for n in served}
 
     def load_state_dict(self, state: Mapping[str, Tensor], *, trunk: bool = True) -> None:
         """Take a `state_dict`, or with `trunk=False` only the owner's part of one."""
         self._model.load_state_dict(party_state(state, "ends"))
-        if trunk:
+        if trunk and not self.settings.last_blocks:
             self._trunk.load_state_dict(party_state(state, "trunk"))
 
     def weights(self, *, trunk: bool = True) -> dict[str, Tensor]:
@@ -293,21 +308,29 @@ class Session:
         return self._open_local(stream=False)
 
     def _open_local(self, *, stream: bool) -> Trunk:
-        blocks = self.cut.ranges(self.checkpoint.blocks)[1]
+        blocks, source = self.cut.ranges(self.checkpoint.blocks)[1], self.stream or stream
         trunk = load_trunk(
-            self.checkpoint, blocks, self.compute, self.settings.quantize, stream=stream
+            self.checkpoint, blocks, self.compute, self.settings.quantize, stream=source
         )
         if self.settings.full:
             # The state is three float32 numbers a weight, and is copied to be saved.
             size = 3 * 12 * sum(map(Tensor.numel, trunk.parameters()))
             self.compute.require_memory(size, "the trunk's optimiser")
-        limits = UNLIMITED.model_copy(update={"stream_trunk": stream})
+        limits = UNLIMITED.model_copy(update={"stream_trunk": bool(source)})
         workers = Workers(self.compute.device, 1 if stream else None)
+        tuning = None if self.settings.last_blocks else self.settings.tuning
         entry = self.protections.trunk_entry()
-        return LocalTrunk(trunk, self.settings.tuning, entry, limits, workers)
+        local = LocalTrunk(trunk, tuning, entry, limits, workers)
+        self._sweep = Sweep(self._model, local) if self.sweeps else None
+        return local
+
+    def _sweeping(self) -> Sweep | None:
+        return self._sweep if isinstance(self._trunk, LocalTrunk) else None
 
     def _training_trunk(self) -> Trunk:
         self._scheme.require_trainable()
+        if self.settings.last_blocks:
+            raise InputError(LAST_BLOCKS_AT_HOME)
         assert not isinstance(self._trunk, Predictor)
         return self._trunk
 
@@ -315,7 +338,7 @@ class Session:
     def _share_of_cores(self, examples: Sequence[Example]) -> Iterator[int]:
         """Divide the cores among the passes of these examples. Gives how many run at once."""
         trunk, (groups, merged) = self._trunk, self._passes(examples)
-        alone = merged or (len(groups) == 1 and not self.compute.is_accelerator)
+        alone = self.stream or merged or (len(groups) == 1 and not self.compute.is_accelerator)
         if alone and isinstance(trunk, LocalTrunk):
             with trunk.in_turn():
                 yield 1
@@ -325,9 +348,10 @@ class Session:
 
     def _share_up_to(self) -> int:
         """The longest record that may share its opening. A protection needs each record's own."""
-        on_text = all(isinstance(each, TextMixin) and not each.alters for each in self.protections)
-        shares = self.share_openings and on_text and isinstance(self._trunk, LocalTrunk)
-        return longest_sharing(self.checkpoint) if shares else 0
+        shares = self.share_openings and self._on_text and isinstance(self._trunk, LocalTrunk)
+        # The states that a sweep remembers are those of whole records.
+        remembers = self.sweeps and self.settings.last_blocks
+        return longest_sharing(self.checkpoint) if shares and not remembers else 0
 
     def _announce(self, crossing: Crossing) -> None:
         if self._before_sending:
@@ -341,7 +365,8 @@ class Session:
         tokens = self.settings.micro_batch_tokens
         if shape := self.protections.shape:
             return Passes(shape.micro_batches(examples, tokens))
-        return plan_passes(examples, tokens, self._share_up_to())
+        most = self.stream.allowance.merged_tokens if self.stream else None
+        return plan_passes(examples, tokens, self._share_up_to(), most)
 
     def _crossings(
         self, mode: Mode, phase: str, examples: Sequence[Example], decoys: Sequence[bool] = ()

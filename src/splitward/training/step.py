@@ -37,8 +37,15 @@ def take_step(
     in_flight: int = IN_FLIGHT,
 ) -> float:
     """Train on one step's micro-batches, which have `labels` trained tokens. Gives the loss."""
-    step, clip = model.optimiser.steps, model.context.training.clip
     loss, trunk_norm = accumulate_gradients(model, passes, labels, in_flight)
+    return apply_gradients(model, trunk, loss, trunk_norm, lr)
+
+
+def apply_gradients(
+    model: ClientModel, trunk: Trunk, loss: float, trunk_norm: float, lr: float
+) -> float:
+    """Clip and apply a step's gradients, given what `accumulate_gradients` gave. Gives the loss."""
+    step, clip = model.optimiser.steps, model.context.training.clip
     own_norm = model.squared_norm()
     if not math.isfinite(loss + trunk_norm + own_norm):
         raise SplitwardError(

@@ -125,6 +125,7 @@ class LocalTrunk:
     On a GPU a worker only launches a pass. Another thread waits for the result and hands it on, so
     that no wait, and none of what the caller then does with the result, holds up the next pass.
     `entry` is a [width, width] matrix that the input is multiplied by.
+    With no `tuning` it is frozen.
     """
 
     same_machine = True
@@ -132,13 +133,15 @@ class LocalTrunk:
     def __init__(
         self,
         blocks: Slice,
-        tuning: AdapterSettings,
+        tuning: AdapterSettings | None,
         entry: Tensor | None,
         limits: Limits,
         workers: Executor | None,
     ) -> None:
         self.blocks, self._limits, self._workers = blocks, limits, workers
-        self.optimiser = Optimiser(make_trainable(tuning, blocks), tuning.weight_decay)
+        self.optimiser = Optimiser({})
+        if tuning:
+            self.optimiser = Optimiser(make_trainable(tuning, blocks), tuning.weight_decay)
         self.layouts = Layouts(limits, blocks.checkpoint.max_positions)
         self._entry = None if entry is None else entry.to(blocks.compute.device)
         self._parts: dict[tuple[int, int], _OpenPart] = {}

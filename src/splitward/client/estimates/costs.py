@@ -6,7 +6,6 @@ docs/reference/estimates.md gives the reasoning, and docs/results/estimates.md t
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import psutil
 from rich.filesize import decimal
 
 from splitward.client.checking.trunk import LEAST_SHARE, MOST_SHARE, TIME_SHARE
@@ -63,11 +62,6 @@ class Estimate(Strict):
         memory = f"{self.memory_bytes / 2**30:.1f} GiB of memory{', streamed' * self.streams}"
         traffic = decimal(self.traffic_bytes) + " of" if self.traffic_bytes else "no"
         return f"about {self.duration}, {memory}, and {traffic} traffic"
-
-
-def resident_bytes() -> int:
-    """Give the main memory that this process holds now."""
-    return int(psutil.Process().memory_info().rss)
 
 
 @dataclass

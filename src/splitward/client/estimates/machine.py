@@ -10,7 +10,8 @@ import torch
 from peft import LoraConfig, inject_adapter_in_model
 from transformers import LlamaConfig, LlamaModel
 
-from splitward.model.compute import Compute, Workers, count_workers, release_freed_memory
+from splitward.model.compute import Compute, Workers, count_workers
+from splitward.model.host import release_freed_memory
 
 _HEAD_WIDTH = 64
 # Past these sizes products get no faster, and the timing would take long.

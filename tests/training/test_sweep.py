@@ -1,0 +1,135 @@
+"""A streamed model against the same one held whole, and training only the last blocks."""
+
+import os
+import stat
+from collections import Counter
+
+import pytest
+import torch
+from families import NAMED, save_with_tokenizer
+from tiny import random_examples, save_model
+
+from splitward.model import streamed
+from splitward.model.checkpoint import open_checkpoint
+from splitward.model.rows import StoredTensor
+from splitward.model.slices import Slice
+from splitward.model.spill import Spill
+from splitward.model.streamed import Allowance, Stream
+from splitward.protections.stack import parse_protections
+from splitward.schemes.opening import open_session
+from splitward.secret import Secret
+from splitward.settings import Cut, TrainSettings
+
+TIGHT = Allowance(spill_bytes=0, undivided_tokens=8, logit_rows=7)
+ROOMY = Allowance(reads_ahead=True, held_blocks=2, spill_bytes=40_000)
+WHOLE = Allowance(held_blocks=5, spill_bytes=2**20, whole_tokens=1000)
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch):
+    monkeypatch.setattr(streamed, "TABLE_PIECE_BYTES", 100 * 64 * 4)
+    monkeypatch.setattr(streamed, "FEED_FORWARD_ROWS", 16)
+
+
+def session_on(checkpoint, allowance=None, protect="none", cut="1,1", folder=None, **settings):
+    stream = allowance and Stream(folder=folder)
+    if stream:
+        stream.allow(allowance)
+    chosen = {"device": "cpu", "dtype": "float32", "steps": 2, "lr": 1e-2, "micro_batch_tokens": 40}
+    run = TrainSettings(**chosen | settings), Cut.parse(cut), parse_protections(protect)
+    return open_session(checkpoint, *run, Secret.from_seed(0), stream=stream)
+
+
+def outcome(session):
+    losses = [result.loss for result in session.train(random_examples(6))]
+    answers = list(session.generate(random_examples(2, seed=9), (), 2))
+    return [*losses, *session.summed_losses(random_examples(3, seed=5))], answers
+
+
+def assert_alike(checkpoint, allowance, rel=2e-5, **how):
+    (losses, answers), expected = (
+        outcome(session_on(checkpoint, a, **how)) for a in (allowance, None)
+    )
+    assert losses == pytest.approx(expected[0], rel=rel)
+    assert answers == expected[1]
+
+
+@pytest.mark.parametrize("allowance", [TIGHT, ROOMY, WHOLE], ids=["tight", "roomy", "whole"])
+@pytest.mark.parametrize("how", [{}, {"freeze_head": True, "cut": "2,1"}], ids=str)
+def test_any_allowance_gives_the_resident_losses_and_answers(tiny_checkpoint, allowance, how):
+    assert_alike(tiny_checkpoint, allowance, **how)
+
+
+@pytest.mark.parametrize("kind", [*NAMED, "gpt2", "gpt_neox", "gemma2", "ctrl", "phi"])
+def test_each_family_streams(kind, tmp_path):
+    assert_alike(open_checkpoint(save_with_tokenizer(tmp_path, kind)), TIGHT, rel=2e-4)
+
+
+@pytest.mark.parametrize("protect", ["noise:sigma=0.1", "dxp", "nopeek", "dualguard:steps=1"])
+def test_protections_of_tensors_stream_with_the_same_noise(tiny_checkpoint, protect):
+    # Noise follows the very bits of the states, which rounding changes once the head has learned.
+    how = {"protect": protect, "freeze_head": protect.startswith("noise")}
+    assert_alike(tiny_checkpoint, Allowance(spill_bytes=0, logit_rows=7), 2e-4, **how)
+
+
+def test_weights_stored_in_bfloat16_give_the_same_bits(tmp_path, monkeypatch):
+    monkeypatch.setattr(streamed, "TABLE_PIECE_BYTES", 2**24)
+    checkpoint = open_checkpoint(save_model(tmp_path, "qwen2", dtype="bfloat16"))
+    sessions = [session_on(checkpoint, each) for each in (Allowance(spill_bytes=0), None)]
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        found, expected = map(outcome, sessions)
+    finally:
+        torch.set_num_threads(threads)
+    assert found == expected
+
+
+@pytest.mark.parametrize("ahead", [False, True])
+def test_a_block_is_read_twice_a_step_and_once_a_token(tiny_folder, monkeypatch, ahead):
+    reads, read = Counter(), StoredTensor.read
+    monkeypatch.setattr(
+        StoredTensor,
+        "read",
+        lambda self, *a: reads.update([self.start] * (not a[1:])) or read(self, *a),
+    )
+    checkpoint = open_checkpoint(tiny_folder)
+    session = session_on(checkpoint, Allowance(ahead, spill_bytes=0), micro_batch_tokens=1)
+    session.train_step(random_examples(6), 0.1)
+    assert set(reads.values()) == {2} and len(reads) == 4 * 9
+    held = [name for name in checkpoint.stored if checkpoint.is_loaded(name, session.compute)]
+    assert held == ["model.norm.weight"]
+    reads.clear()
+    assert len(list(session.generate(random_examples(5), (), 3))) == 15
+    assert min(reads.values()) == 3 and max(reads.values()) <= 4  # The first is read ahead again.
+
+
+def test_frozen_blocks_run_once_for_a_record_in_all_epochs(tiny_checkpoint, monkeypatch):
+    tokens, run = Counter(), Slice.run_block
+    monkeypatch.setattr(
+        Slice, "run_block", lambda self, i, s, at: tokens.update({i: len(s)}) or run(self, i, s, at)
+    )
+    examples = random_examples(8)
+    session = session_on(tiny_checkpoint, WHOLE, cut="1,2", last_blocks=2, steps=6)
+    losses = [result.loss for result in session.train(examples)]
+    once = sum(map(len, examples))
+    assert tokens == {0: once, 1: once, 2: 3 * once, 3: 3 * once}
+    assert {name.split(".")[2] for name in session.weights()} == {"2", "3"}
+
+    # The same training, by a whole model whose trunk's gradient is thrown away.
+    plain = session_on(tiny_checkpoint, cut="1,2", freeze_head=True, steps=6)
+    monkeypatch.setattr(plain._trunk.optimiser, "add", lambda gradients: None)
+    assert losses == pytest.approx([result.loss for result in plain.train(examples)], rel=2e-5)
+
+
+def test_spilled_states_are_in_a_private_file_with_no_name(tmp_path):
+    spill, tensors = Spill(tmp_path, room=1000), [torch.randn(9, 16).bfloat16() for _ in range(5)]
+    kept = [spill.put(each) for each in tensors]
+    del kept[1], tensors[1], kept[3], tensors[3]
+    for tensor in (torch.randn(9, 16).bfloat16(), torch.randn(9, 8), torch.arange(7)):
+        tensors.append(tensor)
+        kept.append(spill.put(tensor))
+    assert all(torch.equal(take(), each) for take, each in zip(kept, tensors, strict=True))
+    status = os.fstat(spill._file.fileno())
+    assert status.st_size and not status.st_nlink and stat.S_IMODE(status.st_mode) == 0o600
+    assert not list(tmp_path.iterdir())
