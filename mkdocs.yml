@@ -85,6 +85,7 @@ nav:
       - reference/offload.md
       - reference/obfuscation.md
       - reference/metadata.md
+      - reference/estimates.md
       - reference/plans.md
       - reference/statement.md
       - reference/attestation.md
@@ -106,6 +107,7 @@ nav:
       - results/obfuscation.md
       - results/metadata.md
       - results/training.md
+      - results/estimates.md
       - results/lengths.md
       - results/families.md
       - results/gpu.md

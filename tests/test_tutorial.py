@@ -93,6 +93,7 @@ def test_the_tutorial_goes_from_a_file_to_a_deployed_model(clone, shared, monkey
                 printed.setdefault(arguments[0], result.stdout)
     exec(deploy, stock := {})
 
+    assert "RECOMMENDED: At home" in printed["plan"]
     assert "LEAKS" in printed["audit"] and Path("audit/recovered.html").is_file()
     assert any(text.splitlines()[0].strip() in printed["attack"] for text in dialogues["train.csv"])
     least_gain = re.search(r"(?m)^Loss .*\((\S+) to \S+\)$", printed["eval"])[1]
