@@ -8,6 +8,7 @@ of the speed that `plan` assumes by default, and two are on plain loopback. Linu
 """
 
 import argparse
+import gc
 import json
 import os
 import re
@@ -28,6 +29,7 @@ from benchmarks.proxy import Proxy
 from benchmarks.servers import server_process
 from splitward.settings import DEFAULT_MODEL
 
+ROUTES = "home", "streamed", "trusted", "two-servers"
 LOOPBACK = {"link_mbps": 20_000, "round_trip_ms": 0.2}
 UNITS = {"bytes": 1, "kB": 1e3, "MB": 1e6, "GB": 1e9}
 
@@ -56,6 +58,7 @@ def compare(flags, model, folder, cores):
         sizes = {"batch_size": flags.batch_size, "max_tokens": flags.max_tokens}
         settings = splitward.TrainSettings(model=model, steps=steps, **sizes)
         options = splitward.RouteOptions(**assumed)
+        gc.collect()  # An estimate counts this process, so earlier tokenizers must go.
         return splitward.compare_routes(flags.data.resolve(), settings=settings, options=options)
 
     started = time.perf_counter()
@@ -65,8 +68,9 @@ def compare(flags, model, folder, cores):
     # It is slow, so it takes half the steps. Its two servers share a core.
     halved = plan(-(-flags.steps // 2), server_tflops=here.tflops / 2, **LOOPBACK)
     routes["two-servers"] = halved.route("two-servers")
+    routes["streamed"] = plan(memory=flags.memory).route("home")
     with ExitStack() as stack, ThreadPoolExecutor() as starting:
-        count = 2 if "two-servers" in flags.routes else int(flags.routes != ["home"])
+        count = 2 if "two-servers" in flags.routes else int("trusted" in flags.routes)
         servers = [server_process(model, folder / "certs" / name) for name in ("server", "second")]
         addresses = [each for _, each in starting.map(stack.enter_context, servers[:count])]
         places = dict(zip(("HOST1:PORT", "HOST2:PORT"), addresses, strict=False))
@@ -86,7 +90,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("data", type=Path)
     parser.add_argument("--models", nargs="+", default=["distilbert/distilgpt2", DEFAULT_MODEL])
-    parser.add_argument("--routes", nargs="+", default=["home", "trusted", "two-servers"])
+    parser.add_argument("--routes", nargs="+", choices=ROUTES, default=ROUTES)
+    parser.add_argument("--memory", type=float, default=1.0, help="GiB, for streamed")
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--batch-size", type=int, default=4)
     parser.add_argument("--max-tokens", type=int, default=96)

@@ -111,6 +111,35 @@ def test_the_recommendation_follows_what_is_guarded_and_assumed(large, steady, m
     assert slow.recommended == "home" and "No route that hides the text keeps" in slow.reason
 
 
+def test_a_model_that_does_not_fit_is_streamed_and_takes_longer(large, steady, monkeypatch):
+    def home(free, last_blocks=None, **options):
+        monkeypatch.setattr("splitward.model.compute.Compute.free_memory", lambda _: free * 2**30)
+        settings = large.model_copy(update={"last_blocks": last_blocks})
+        found = compare_routes(None, settings=settings, options=RouteOptions(**options))
+        assert "--last-blocks" not in found.route("trusted").command
+        return found.route("home")
+
+    whole, small, capped = home(128), home(16), home(128, memory=8)
+    assert [each.estimate.streams for each in (whole, small, capped)] == [False, True, True]
+    assert small.obstacle is None and small.estimate.hours > 1.4 * whole.estimate.hours
+    assert capped.estimate.memory_bytes == 8 * 2**30 and capped.command.endswith("--memory 8")
+    assert "--memory 0.5" in home(128, memory=0.5).obstacle
+    last = home(16, last_blocks=4)
+    assert "--last-blocks 4" in last.command and last.estimate.hours < small.estimate.hours / 4
+
+
+def test_an_opening_that_records_share_is_costed_once_at_home(large, steady):
+    short, long = (
+        compare_routes(None, settings=large.model_copy(update={"max_tokens": 2048}), columns=each)
+        for each in (Columns(), Columns(system="Be brief. " * 80))
+    )
+    at_home, on_a_server = (
+        long.route(name).estimate.hours / short.route(name).estimate.hours
+        for name in ("home", "trusted")
+    )
+    assert 1 < at_home < 0.7 * on_a_server
+
+
 def test_nothing_is_recommended_where_nothing_fits(large, steady, monkeypatch):
     monkeypatch.setattr("splitward.model.compute.Compute.free_memory", lambda _: 0)
     found = compare_routes(None, settings=large)

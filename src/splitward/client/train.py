@@ -28,6 +28,7 @@ from splitward.methods import NONE
 from splitward.model.checkpoint import Checkpoint, open_checkpoint
 from splitward.model.compute import Compute
 from splitward.model.host import resident_bytes
+from splitward.model.openings import longest_sharing
 from splitward.model.skeleton import Skeleton
 from splitward.model.streamed import Stream
 from splitward.plan_file import Plan, spec_in_full
@@ -135,7 +136,7 @@ def train(
     checkpoint = open_checkpoint(start.model_for(settings) if start else settings.model)
     settings = start.completing(settings, checkpoint) if start else settings
     settings = settings.model_copy(update={"model": checkpoint.pinned_name})
-    cut = _cut_for(checkpoint, settings, cut, specs)
+    cut = cut_for(checkpoint, settings, cut, specs)
     stream = choose_stream(
         checkpoint, settings, specs, remote, options.memory, folder.path, trains=True
     )
@@ -199,7 +200,7 @@ def open_with_data(
     return session, corpus
 
 
-def _cut_for(
+def cut_for(
     checkpoint: Checkpoint, settings: TrainSettings, cut: Cut | None, specs: ProtectionSpecs
 ) -> Cut:
     """Give the user's cut, or the default. The last blocks of `--last-blocks` are the tail."""
@@ -366,14 +367,18 @@ def _describe_costs(
     if (left := settings.total_steps(len(corpus.train)) - done) <= 0:
         return
     evaluations = -(-left // (options.eval_every or left)) + bool(options.eval_first and not done)
+    on_text = all(isinstance(each, TextMixin) for each in protections)
+    shares = on_text and not (remote.server or options.repeat_openings or settings.last_blocks)
     work = Workload.of(
         corpus.train, settings, protections, longest=corpus.encoded.longest, done=done,
         evaluated=evaluations * len(corpus.held_out),
+        share_up_to=longest_sharing(session.checkpoint) if shares else 0,
     )  # fmt: skip
     estimator = Estimator(session.checkpoint, settings, session.cut, work, before)
     steps, scheme = plural(left, "more step" if done else "step"), scheme_of(protections.specs)
     if not remote.server and scheme is Split:
-        log.info("%s should take %s", steps, estimator.at_home())
+        home = estimator.at_home(options.memory, fits=not session.stream)
+        log.info("%s should take %s", steps, home)
     elif remote.server and (estimate := estimator.through(scheme, options.check_share)):
         log.info("%s should take %s, given %s", steps, estimate, estimator.assumed.server)
 

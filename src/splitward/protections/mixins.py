@@ -24,6 +24,10 @@ class TextMixin:
         `kept` is a private JSON file in which a run may keep what it learned, to resume from.
         """
 
+    def survey_cost(self) -> tuple[float, int]:
+        """Give, for estimates, the multiply-adds for each character and the bytes of any model."""
+        return 0.0, 0
+
     def rewrite(self, text: str) -> str:
         """Change a prompt's text. By default, it is a record of one turn, numbered by its text."""
         number = int.from_bytes(digest(text)[:7])

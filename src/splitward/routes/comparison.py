@@ -1,27 +1,25 @@
 """Cost every route for one file, model and machine, and recommend one."""
 
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from splitward.client.estimates.costs import Estimate, Estimator
-from splitward.client.train import choose_micro_batch
+from splitward.client.estimates.costs import Estimate
+from splitward.client.train import cut_for
 from splitward.data.reading import sample_path
 from splitward.data.records import Columns
 from splitward.errors import InputError
 from splitward.model.adapters import require_targets
-from splitward.model.checkpoint import Checkpoint, open_checkpoint
+from splitward.model.checkpoint import open_checkpoint
 from splitward.model.compute import Compute
 from splitward.model.host import resident_bytes
 from splitward.plan_file import Guards, Plan
-from splitward.protections.base import RunContext
-from splitward.protections.stack import Stack, parse_protections
+from splitward.protections.stack import parse_protections
 from splitward.routes.commands import path_word, train_command
-from splitward.routes.data_sample import DataSample, EncodedSample
+from splitward.routes.costing import Costing
+from splitward.routes.data_sample import DataSample
 from splitward.routes.options import RouteOptions
 from splitward.routes.recommendation import ROUTES, Route, RouteName, recommend
-from splitward.schemes.opening import TWO_SERVERS, scheme_of
-from splitward.secret import Secret
+from splitward.schemes.opening import TWO_SERVERS
 from splitward.settings import Cut, Strict, TrainSettings
 
 _CERTS = "--certs", "certs/client"
@@ -105,22 +103,31 @@ def compare_routes(
     checkpoint = open_checkpoint(settings.model)
     if checkpoint.is_encoder:
         raise InputError("`train` takes no encoder, so there is no run to plan; use `audit`")
+    if settings.full and (options.memory or settings.last_blocks):
+        raise InputError("--memory and --last-blocks are for LoRA, and cannot go with --full")
     require_targets(checkpoint, settings)
     compute = Compute.choose(settings.device, settings.dtype)
-    costing = _Costing(checkpoint, sample, options)
+    costing = Costing(checkpoint, sample, options)
     free = compute.free_memory() + (0 if compute.is_accelerator else resident_bytes())
+
+    # Through a server, all blocks are trained.
+    every_block = settings.model_dump(exclude_unset=True, exclude={"last_blocks"})
+    given, settings = settings, TrainSettings(**every_block)
 
     def route(name: RouteName, cost: Estimate | str, *flags: str) -> Route:
         estimate, obstacle = (None, cost) if isinstance(cost, str) else (cost, None)
-        if estimate and estimate.memory_bytes > free:
+        needed = estimate.memory_bytes if estimate else 0
+        if needed > free:
             obstacle = f"it needs more memory than the {free / 2**30:.1f} GiB that are free"
+        elif name == "home" and options.memory and needed > options.memory * 2**30:
+            obstacle = f"it needs more memory than --memory {options.memory:g}"
         flags = (*flags, "--cut", str(cut)) if cut and name != "plan" else flags
-        command = train_command(path, columns, settings, *flags)
+        command = train_command(path, columns, given if name == "home" else settings, *flags)
         known = {"estimate": estimate, "obstacle": obstacle, "command": command}
         return Route.model_validate(dict(ROUTES[name], name=name) | known)
 
     blocks = cut or Cut.default(checkpoint.blocks)
-    home = costing.estimator(settings, blocks, servers=0)
+    home, _ = costing.estimator(given, cut_for(checkpoint, given, cut, ()), servers=0)
     split = costing.through_servers(settings, blocks)
     if found:
         planned = costing.through_servers(found.completing(settings), found.cut, found.protect)
@@ -128,8 +135,9 @@ def compare_routes(
     else:
         planned, flags = "no search has found a plan for this run", ["--plan", "PLAN.json"]
     sanitised = costing.through_servers(settings, blocks, "sanitize")
+    cap = ["--memory", f"{options.memory:g}"] if options.memory else []
     routes = [
-        route("home", home.at_home()),
+        route("home", home.at_home(options.memory), *cap),
         route("two-servers", costing.through_servers(settings, blocks, TWO_SERVERS), *_TWO),
         route("attested", split, *_SERVER, "--attestation", "POLICY.toml"),
         route("plan", planned, *_SERVER, *flags),
@@ -148,41 +156,3 @@ def compare_routes(
 def _needs_trust(plan: Plan) -> bool:
     steerable = any(each.method.changes_model for each in parse_protections(plan.protect))
     return steerable or plan.guards == "identifiers"
-
-
-@dataclass
-class _Costing:
-    """What the routes' estimates share."""
-
-    checkpoint: Checkpoint
-    sample: DataSample
-    options: RouteOptions
-    _encoded: dict[int | None, EncodedSample] = field(default_factory=dict)
-    _before: int = 0
-
-    def estimator(
-        self, settings: TrainSettings, cut: Cut, protect: str = "none", *, servers: int
-    ) -> Estimator:
-        """Make the choices that `train` would make."""
-        checkpoint, compute = self.checkpoint, Compute.choose(settings.device, settings.dtype)
-        limit = settings.max_tokens if "max_tokens" in settings.model_fields_set else None
-        if limit not in self._encoded:
-            self._encoded[limit] = self.sample.encode(checkpoint, limit)
-        encoded, self._before = self._encoded[limit], self._before or resident_bytes()
-        chosen = {"max_tokens": encoded.max_tokens}
-        if "micro_batch_tokens" not in settings.model_fields_set:
-            chosen["micro_batch_tokens"] = choose_micro_batch(checkpoint, settings, cut, servers)
-        settings = settings.model_copy(update=chosen)
-        context = RunContext(checkpoint, cut, compute, Secret.from_seed(0), settings)
-        work = encoded.workload(settings, Stack(parse_protections(protect), context))
-        return Estimator(checkpoint, settings, cut, work, self._before, self.options)
-
-    def through_servers(
-        self, settings: TrainSettings, cut: Cut, protect: str = "none"
-    ) -> Estimate | str:
-        """Give the estimate, or the reason that there is none."""
-        scheme = scheme_of(parse_protections(protect))
-        if scheme.costs and (settings.full or settings.quantize != "none"):
-            return "its servers hold the weights in their own form, so not --full or --quantize"
-        estimate = self.estimator(settings, cut, protect, servers=scheme.servers).through(scheme)
-        return estimate or f"{scheme.name} does not say what it costs"

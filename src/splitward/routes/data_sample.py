@@ -65,7 +65,7 @@ class EncodedSample:
     max_tokens: int
     longest: int
 
-    def workload(self, settings: TrainSettings, protections: Stack) -> Workload:
+    def workload(self, settings: TrainSettings, protections: Stack, share_up_to: int) -> Workload:
         """Give the work of a run on the whole file."""
-        examples = self.encoded.examples
-        return Workload.of(examples, settings, protections, longest=self.longest, count=self.count)
+        sizes = {"longest": self.longest, "count": self.count, "share_up_to": share_up_to}
+        return Workload.of(self.encoded.examples, settings, protections, **sizes)

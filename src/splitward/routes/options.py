@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from splitward.settings import AssumedSpeeds
+from splitward.settings import MEMORY_HELP, AssumedSpeeds
 
 
 class RouteOptions(AssumedSpeeds):
@@ -14,6 +14,7 @@ class RouteOptions(AssumedSpeeds):
         round_trip_ms: The link's round trip, in milliseconds.
         disk_mbps: How fast this machine's disk is read, in MB/s.
         max_hours: The longest run to recommend, if any route that will do is that fast.
+        memory: For a run at home, the most memory to take, in GiB.
 
     Raises:
         pydantic.ValidationError: If an option is unknown or out of range.
@@ -25,3 +26,4 @@ class RouteOptions(AssumedSpeeds):
     max_hours: float = Field(
         default=24, gt=0, description="Recommend the safest route that takes no longer."
     )
+    memory: float | None = Field(default=None, gt=0, le=1e6, description=MEMORY_HELP)

@@ -57,20 +57,36 @@ class MemoryEstimate:
     peak: int
     """As this run would go."""
     streams: bool
+    allowance: Allowance | None = None
+    """What its stream would hold, if it has one."""
 
 
 def estimate_memory(
-    checkpoint: Checkpoint, settings: TrainSettings, longest: int, memory: float | None = None
+    checkpoint: Checkpoint,
+    settings: TrainSettings,
+    longest: int,
+    memory: float | None = None,
+    *,
+    before: int | None = None,
+    fits: bool | None = None,
 ) -> MemoryEstimate:
-    """Work out the memory of a run whose longest example has `longest` tokens, under `--memory`."""
+    """Work out the memory of a run whose longest example has `longest` tokens, under `--memory`.
+
+    A run that has begun to load gives its size `before` that, and whether it found that it `fits`.
+    """
     sizes, work = Footprint(checkpoint, settings), Demand(longest)
-    own = 0 if sizes.compute.is_accelerator else resident_bytes()
+    own = 0 if sizes.compute.is_accelerator else before or resident_bytes()
     resident = own + sizes.resident(work) + sizes.held_activations(work)
     least = own + sizes.beside_blocks + sizes.state + sizes.least(work)
-    if memory is None and (settings.full or sizes.fits(work)):
-        return MemoryEstimate(resident, least, resident, streams=False)
+    fits = settings.full or (sizes.fits(work) if fits is None else fits)
+    if memory is None and fits and not settings.last_blocks:
+        # With no room for activations, the trunk recomputes them.
+        peak = max(own + sizes.resident(work), min(resident, own + sizes.compute.free_memory()))
+        return MemoryEstimate(resident, least, peak, streams=False)
     cap = own + sizes.default_room() if memory is None else int(memory * GIB)
-    return MemoryEstimate(resident, least, max(least, min(cap, resident)), streams=cap < resident)
+    allowance, _ = sizes.allowance(work, cap - own - sizes.beside_blocks - sizes.state)
+    peak, streams = max(least, min(cap, resident)), allowance.held_blocks < checkpoint.blocks
+    return MemoryEstimate(resident, least, peak, streams, allowance)
 
 
 class Footprint:

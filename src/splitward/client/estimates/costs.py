@@ -14,12 +14,14 @@ from splitward.client.estimates.workload import BatchSize, SliceSize, Workload
 from splitward.client.loop import CHECKPOINT_SECONDS, WORK_PER_CHECKPOINT
 from splitward.model.checkpoint import Checkpoint
 from splitward.model.compute import Compute
+from splitward.model.host import available_memory
 from splitward.model.logits import rows_at_once
-from splitward.model.quantised import bytes_saved
 from splitward.model.skeleton import Skeleton
+from splitward.model.streamed import Allowance
 from splitward.schemes.base import OffloadCosts, Scheme
 from splitward.schemes.split import Split
 from splitward.settings import DEFAULT_MAX_TOKENS, AssumedSpeeds, Cut, Strict, TrainSettings
+from splitward.training.memory import estimate_memory
 from splitward.training.step import IN_FLIGHT
 from splitward.training.trunk import HELD_IN_MAIN_MEMORY
 
@@ -27,6 +29,8 @@ _STATE_BYTES = 12
 """Of a trained weight in a checkpoint: itself and Adam's two moments, in float32."""
 _TRAINED_BYTES = 20 + 2 * _STATE_BYTES
 """The weight, the optimiser's four numbers, and a checkpoint as tensors and as bytes."""
+_RECOMPUTED = 1.5
+"""Blocks that go forward twice, as in a check, take this many times as long."""
 _UPDATE_BYTES = 24
 """An update of one weight takes about as long as copying this many."""
 
@@ -82,7 +86,6 @@ class Estimator:
         skeleton, (head, trunk, tail) = Skeleton(checkpoint), self.cut.ranges(checkpoint.blocks)
         self._ends = SliceSize.of(skeleton, [head, tail], settings)
         self._trunk = SliceSize.of(skeleton, [trunk], settings)
-        self._saved = bytes_saved(checkpoint, trunk, self.compute, settings.quantize)
         self._size, self._vocabulary = (
             self.compute.dtype.itemsize,
             int(checkpoint.config.vocab_size),
@@ -92,19 +95,48 @@ class Estimator:
         usual = sum(batch.tokens for batch in batches) // len(batches)
         self.speed = time_machine(self.compute, usual, checkpoint.width)
 
-    def at_home(self) -> Estimate:
-        """Estimate a run with no server."""
-        workers, trunk, seconds = self.speed.workers, self._trunk, 0.0
-        for step in self.work.sample:
-            ends, middle = self._ends_seconds(step), self._seconds(trunk, step)
-            # One thread runs head and tail, and the workers take a micro-batch each.
-            stages = ends, middle / min(workers, len(step), IN_FLIGHT)
-            seconds += max(_overlapped(stages, len(step)), (ends + middle) / workers)
-        held = self.work.most_tokens(IN_FLIGHT + 1)
-        if not self.compute.is_accelerator:
-            held = min(held, HELD_IN_MAIN_MEMORY)
-        memory = self._holding(trunk, held) - self._saved
-        return self._estimate(seconds * self.work.passes, memory)
+    def at_home(self, cap: float | None = None, *, fits: bool | None = None) -> Estimate:
+        """Estimate a run with no server, under `--memory cap`. A run knows whether it `fits`."""
+        run = self.checkpoint, self.settings, self.work.longest
+        memory = estimate_memory(*run, cap, before=self.before, fits=fits)
+        if allowance := memory.allowance:
+            seconds = sum(self._swept_seconds(step, allowance) for step in self.work.sample)
+        else:
+            # Where activations have less room than they need, they are computed again.
+            lacking = (memory.resident - memory.peak) // (self._trunk.activations * self._size)
+            room = min(HELD_IN_MAIN_MEMORY, self.work.most_tokens(IN_FLIGHT)) - lacking
+            room = room if lacking or not self.compute.is_accelerator else self.work.most_tokens()
+            seconds = sum(self._resident_seconds(step, room) for step in self.work.sample)
+        found = self._estimate(seconds * self.work.passes, memory.peak)
+        return found.model_copy(update={"streams": memory.streams})
+
+    def _resident_seconds(self, step: Sequence[BatchSize], room: int) -> float:
+        """`room` is the tokens whose activations the trunk can keep."""
+        workers, kept = self.speed.workers, [each for each in step if each.tokens <= room]
+        ends, whole = self._ends_seconds(step), self._seconds(self._trunk, step)
+        trunk = _RECOMPUTED * whole - (_RECOMPUTED - 1) * self._seconds(self._trunk, kept)
+        if len(step) == 1:
+            return (ends + trunk) / workers
+        # One thread runs head and tail, and the workers take a micro-batch each.
+        stages = ends, trunk / min(workers, len(step), IN_FLIGHT)
+        return max(_overlapped(stages, len(step)), (ends + trunk) / workers)
+
+    def _swept_seconds(self, step: Sequence[BatchSize], allowance: Allowance) -> float:
+        """A step that goes a block at a time. The disk is read meanwhile."""
+        count, parts = self.checkpoint.blocks, (self._ends, self._trunk)
+        blocks = sum(self._seconds(part, step) for part in parts)
+        trained = min(1.0, (self.settings.last_blocks or count) / count)
+        # Frozen blocks only go forward, and only for a new record.
+        frozen = (1 - trained) * self.work.first_epoch / 2
+        is_whole = max(each.tokens for each in step) <= allowance.whole_tokens
+        computing = blocks * (frozen + trained * (1 if is_whole else _RECOMPUTED))
+        unheld = max(0, 1 - allowance.held_blocks / count)
+        weights = sum(part.weights for part in parts) * self._size
+        read = 2 * weights * unheld * (frozen + trained)
+        computing += self._logit_seconds(step) + read * self.speed.copy
+        # Files that fit in free memory are read from the system's cache.
+        from_disk = read * (weights > available_memory()) / (1e6 * self.assumed.disk_mbps)
+        return max(computing / self.speed.workers, from_disk)
 
     def through(self, scheme: type[Scheme], check_share: float | None = None) -> Estimate | None:
         """Estimate a run through a scheme's servers, if its costs are known."""
@@ -126,7 +158,7 @@ class Estimator:
             stages = self._ends_seconds(step) / self.speed.workers, link, served, link
             trips = 2 * -(-len(step) // IN_FLIGHT)
             seconds += _overlapped(stages, len(step)) + trips * assumed.round_trip_ms / 1000
-            checks += _CHECK_PASSES * self._seconds(trunk, step) / self.speed.workers
+            checks += _RECOMPUTED * self._seconds(trunk, step) / self.speed.workers
             traffic += moved
         state = _STATE_BYTES * trunk.trained
         fetch = assumed.link_seconds(state)
@@ -141,7 +173,7 @@ class Estimator:
         block = (trunk.weights + work.most_tokens(1) * trunk.activations) // trunk.blocks
         memory = 2 * state + (2 * state + block * self._size) * bool(checked)
         traffic = traffic * work.passes + (saves + 2 * checked) * state
-        return self._estimate(seconds + saves * fetch, memory, traffic)
+        return self._estimate(seconds + saves * fetch, memory + self._ends_bytes(), traffic)
 
     def _offload(self, costs: OffloadCosts, servers: int) -> Estimate:
         """Servers make every frozen product, at a scheme's `costs`."""
@@ -164,27 +196,31 @@ class Estimator:
             seconds += _overlapped(stages, min(len(step), IN_FLIGHT)) + waits
             traffic += moved
         memory = self._holding(trunk, self.work.most_tokens(IN_FLIGHT + 1)) - offloaded * self._size
+        memory += self._ends_bytes()
         return self._estimate(seconds * self.work.passes, memory, traffic * self.work.passes)
 
     def _estimate(self, seconds: float, memory: int, traffic: float = 0) -> Estimate:
-        """`memory` is all but that of head and tail."""
-        work, width = self.work, self.checkpoint.width
-        rows = min(max(each.logits for each in work.batches), rows_at_once(self._vocabulary, width))
-        # Logits, their softmax and their gradient, in float32.
-        memory += 3 * 4 * rows * self._vocabulary
-        # The head waits for gradients. The tail is done with one micro-batch before the next.
-        head, tail = self.cut.head, self.cut.tail
-        held = head * work.most_tokens(2 * IN_FLIGHT) + tail * work.most_tokens(1)
-        memory += self._holding(self._ends, held // (head + tail))
-        memory += 0 if self.compute.is_accelerator else self.before
-        padding = f"Each record is padded to {work.padded:,} tokens: see --max-tokens."
+        work = self.work
+        padding = f"Each record is padded to {work.longest:,} tokens: see --max-tokens."
         return Estimate(
             hours=seconds / 3600,
             memory_bytes=memory,
             traffic_bytes=int(traffic),
             tokens=work.tokens,
-            notes=(padding,) if work.padded > DEFAULT_MAX_TOKENS else (),
+            notes=(padding,) if work.padded and work.longest > DEFAULT_MAX_TOKENS else (),
         )
+
+    def _ends_bytes(self) -> int:
+        """The process with head and tail at work."""
+        work, width = self.work, self.checkpoint.width
+        rows = min(max(each.logits for each in work.batches), rows_at_once(self._vocabulary, width))
+        # Logits, their softmax and their gradient, in float32.
+        memory = 3 * 4 * rows * self._vocabulary
+        # The head waits for gradients. The tail is done with one micro-batch before the next.
+        head, tail = self.cut.head, self.cut.tail
+        held = head * work.most_tokens(2 * IN_FLIGHT) + tail * work.most_tokens(1)
+        memory += self._holding(self._ends, held // (head + tail))
+        return memory + (0 if self.compute.is_accelerator else self.before)
 
     def _holding(self, part: SliceSize, tokens: int) -> int:
         """The bytes that `part` takes while this many tokens await their backward pass."""
@@ -202,16 +238,16 @@ class Estimator:
         return (
             speed.product * self._multiply_adds(part, step)
             + speed.activation * part.activations * tokens
-            + speed.copy * _UPDATE_BYTES * part.trained
+            + speed.copy * _UPDATE_BYTES * part.trained * bool(step)
         )
 
     def _ends_seconds(self, step: Sequence[BatchSize]) -> float:
+        return self._seconds(self._ends, step) + self._logit_seconds(step)
+
+    def _logit_seconds(self, step: Sequence[BatchSize]) -> float:
         speed, logits = self.speed, self._vocabulary * sum(each.logits for each in step)
         each = speed.product * self._products * self.checkpoint.width + speed.activation
-        return self._seconds(self._ends, step) + logits * each
-
-
-_CHECK_PASSES = 1.5
+        return logits * each
 
 
 def _overlapped(stages: Sequence[float], parts: int) -> float:

@@ -12,6 +12,7 @@ from transformers import LlamaConfig, LlamaModel
 
 from splitward.model.compute import Compute, Workers, count_workers
 from splitward.model.host import release_freed_memory
+from splitward.model.kernels import fuse_adapters
 
 _HEAD_WIDTH = 64
 # Past these sizes products get no faster, and the timing would take long.
@@ -103,6 +104,8 @@ def _stand_in(compute: Compute, heads: int) -> LlamaModel:
         layers = [n for n, each in block.named_modules() if isinstance(each, torch.nn.Linear)]
         inject_adapter_in_model(LoraConfig(target_modules=layers), block)
     del block.embed_tokens
+    if compute.is_accelerator or compute.dtype == torch.float32:  # As `make_trainable` does.
+        fuse_adapters(block)
     torch.nn.Module.to(block, compute.dtype).to_empty(device=compute.device)
     for each in (*block.parameters(), *block.buffers()):
         each.data.fill_(1 / width)

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Self
 
-from splitward.data.batches import FixedShape, micro_batches, step_records
+from splitward.data.batches import FixedShape, borrowed_tokens, step_records
 from splitward.data.example import Example
 from splitward.model.adapters import targeted
 from splitward.model.skeleton import Skeleton
 from splitward.protections.stack import Stack
 from splitward.settings import AdapterSettings, TrainSettings
+from splitward.training.openings import plan_passes
 
 _SAMPLED_STEPS, _SAMPLED_RECORDS = 64, 4096
 
@@ -21,17 +22,21 @@ class BatchSize:
     """One micro-batch, padding and decoys included."""
 
     tokens: int
+    """Those that are computed. A shared opening counts once."""
+    borrowed: int
+    """Those that are spared by sharing."""
     logits: int
     """The positions whose logits are made."""
     pairs: int
     """The sum of its sequences' squared lengths, which attention's work follows."""
 
     @classmethod
-    def of(cls, examples: Sequence[Example], shape: FixedShape | None) -> Self:
-        """Measure these examples, padded if there is a `shape`."""
+    def of(cls, examples: Sequence[Example], shape: FixedShape | None, share_up_to: int) -> Self:
+        """Measure these examples as they would be packed."""
         lengths = [shape.tokens if shape else len(each) for each in examples]
         logits = sum(lengths) if shape else sum(sum(each.trained) for each in examples)
-        return cls(sum(lengths), logits, sum(length**2 for length in lengths))
+        borrowed = sum(borrowed_tokens(examples, share_up_to))
+        return cls(sum(lengths) - borrowed, borrowed, logits, sum(length**2 for length in lengths))
 
 
 @dataclass(frozen=True)
@@ -44,8 +49,10 @@ class Workload:
     """The tokens of the longest sequence, which the sample may have missed."""
     evaluated: float
     """The held-out records of all evaluations, in steps' worth."""
-    padded: int
-    """The length that every sequence is padded to, or 0."""
+    padded: bool
+    """Whether every sequence is as long as the longest."""
+    first_epoch: float
+    """The share of its records that the run sees for the first time."""
 
     @classmethod
     def of(
@@ -58,24 +65,32 @@ class Workload:
         count: int | None = None,
         done: int = 0,
         evaluated: int = 0,
+        share_up_to: int = 0,
     ) -> Self:
         """Lay out evenly spaced steps as training would.
 
         `examples` may be a sample of `count`. `evaluated` is in records, over all evaluations.
+        Records of up to `share_up_to` tokens compute a shared opening once.
         """
         count, shape = count or len(examples), protections.shape
         steps, per_step = settings.total_steps(count) - done, settings.records_per_step
         sampled = min(steps, _SAMPLED_STEPS, math.ceil(_SAMPLED_RECORDS / per_step))
-        group, sample = shape.micro_batches if shape else micro_batches, []
+        size, sample = settings.micro_batch_tokens, []
+        longest_seen = 0
         for index in range(sampled):
             numbers = step_records(settings, count, done + index * steps // sampled)
             chosen = [examples[number % len(examples)] for number in numbers]
             chosen, _ = protections.with_decoys(chosen, "train", numbers, count)
-            groups = group(chosen, settings.micro_batch_tokens)
-            sample.append([BatchSize.of(each, shape) for each in groups])
+            if shape:
+                groups = shape.micro_batches(chosen, size)
+            else:
+                groups = plan_passes(chosen, size, share_up_to).groups
+            longest_seen = max(longest_seen, *map(len, chosen))
+            sample.append([BatchSize.of(each, shape, share_up_to) for each in groups])
         if shape or (sampled == steps and count == len(examples)):
-            longest = 0  # The sample has it.
-        return cls(steps, sample, longest, evaluated / per_step, shape.tokens if shape else 0)
+            longest = shape.tokens if shape else longest_seen
+        first_epoch = min(1.0, count / settings.records_sent(count))
+        return cls(steps, sample, longest, evaluated / per_step, bool(shape), first_epoch)
 
     @property
     def passes(self) -> float:
@@ -90,7 +105,8 @@ class Workload:
     @property
     def tokens(self) -> int:
         """The tokens of all the steps."""
-        return self.steps * sum(batch.tokens for batch in self.batches) // len(self.sample)
+        sampled = sum(batch.tokens + batch.borrowed for batch in self.batches)
+        return self.steps * sampled // len(self.sample)
 
     def most_tokens(self, batches: int | None = None) -> int:
         """Give the most tokens in this many micro-batches of one step; by default, in all."""

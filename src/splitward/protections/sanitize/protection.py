@@ -101,6 +101,10 @@ class Sanitize(TextMixin, Protection):
             consistent=options.consistent,
         )
 
+    def survey_cost(self) -> tuple[float, int]:
+        # BERT-base reads about a fifth of clinical text, at four characters a token.
+        return (85e6 / 5 / 4, 438 * 10**6) if self.options.names == "models" else (0.0, 0)
+
     def survey(self, records: Iterable[Record], kept: Path | None = None) -> None:
         if isinstance(sanitiser := self._sanitiser, MadeUpWords):
             return
