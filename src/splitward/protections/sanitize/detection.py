@@ -218,10 +218,17 @@ class Detector:
         named = [decide_words(text, own) for text, own in zip(texts, words, strict=True)]
         shifts = [len(text) - len(own.text) for text, own in zip(texts, passages, strict=True)]
         values = [[w for w in own if w.start >= at] for own, at in zip(words, shifts, strict=True)]
+        for index in (index for index, is_foreign in enumerate(abroad) if is_foreign):
+            named[index] += [Detection(*at, Kind.NAME) for at in names_by_cue(matched[index][1])]
         for index in _find_name_columns(passages, values):
             named[index].append(Detection(values[index][0].start, values[index][-1].end, Kind.NAME))
         for index, (shaped, rest) in enumerate(matched):
-            spans = self._resolve(texts[index], shaped, rest, named[index])
+            # A street that a pattern found joins the rest of its address.
+            streets = [span for span in shaped if span.kind is Kind.ADDRESS]
+            for start, end, *_ in streets:
+                rest = rest[:start] + texts[index][start:end] + rest[end:]
+            others = [span for span in shaped if span.kind is not Kind.ADDRESS]
+            spans = self._resolve(texts[index], others, rest, streets + named[index])
             left = _blank(texts[index], spans)
             suspects = [span for span in find_suspects(words[index]) if left[span.start] != _TAKEN]
             yield Findings(_shift(spans, shifts[index]), _shift(suspects, shifts[index]))

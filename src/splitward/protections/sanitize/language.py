@@ -20,6 +20,8 @@ _LEAST_WORDS = 5
 _LONGEST_NAME = 7
 """In words, where each Chinese character is one. Fewer in another script may be just a name."""
 _MOST_FOREIGN = 0.1
+_LEAST_REFUSED = 100
+"""Characters. Less may be one address, or one prompt."""
 _LATIN = "ca cs da de es fi fil fr hu id is it lt lv ms nb nl pl pt ro sh sk sl sv tr vi"
 
 
@@ -35,6 +37,9 @@ def tell_language(text: str) -> str | None:
     other = [word for word in words if classify(word) is WordClass.SCRIPT]
     if len(other) > max(_LONGEST_NAME, len(words) / 2):
         return f"{unicodedata.name(other[0][0], 'another').split()[0]} script"
+    # Names and addresses are foreign in any language, and mostly have capitals or numbers.
+    words = [word for word in _WORDS.findall(text) if word.islower() or text.isupper()]
+    words = [word.lower() for word in words]
     if len(words) < _LEAST_WORDS or sum(map(is_common, words)) > 0.6 * len(words):
         return None
     hits = {language: len(_grammar_of(language).intersection(words)) for language in _LATIN.split()}
@@ -49,7 +54,7 @@ def find_foreign(texts: Collection[str], *, allowed: bool) -> set[str]:
     if foreign and not allowed:
         language = Counter(foreign.values()).most_common(1)[0][0]
         share = sum(map(len, foreign)) / sum(map(len, texts))
-        if share > _MOST_FOREIGN:
+        if share > _MOST_FOREIGN and sum(map(len, foreign)) > _LEAST_REFUSED:
             raise InputError(
                 f"{share:.0%} of this text is not in English ({language}, it seems), and the "
                 "default detector would miss names in it. Give a model for that language with the "

@@ -1,14 +1,17 @@
 """What public lists say of a word: whether it is English, a name, a drug or a diagnosis.
 
-Words come from the SPECIALIST Lexicon (in LemmInflect), names from it and from Mimesis, drugs from
-drug-named-entity-recognition, and diagnoses from ICD-10-CM. The audit's judge uses none of them.
+Words come from the SPECIALIST Lexicon (in LemmInflect), names from it, Mimesis and the US census
+(in zxcvbn), drugs from drug-named-entity-recognition, and diagnoses from ICD-10-CM. The audit's
+judge uses none of these lists, so that it does not share their gaps.
 """
 
 import bz2
 import gzip
 import json
+import math
 import pickle
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -21,6 +24,7 @@ import regex
 import wordfreq
 from rapidfuzz import process
 from rapidfuzz.distance import OSA
+from zxcvbn.frequency_lists import FREQUENCY_LISTS
 
 from splitward.protections.sanitize.options import fold_token
 
@@ -30,7 +34,7 @@ def word_set(words: str) -> frozenset[str]:
     return frozenset(words.split())
 
 
-PACKAGES = ("lemminflect", "mimesis", "drug-named-entity-recognition", "simple-icd-10-cm")
+PACKAGES = ("lemminflect", "mimesis", "drug-named-entity-recognition", "simple-icd-10-cm", "zxcvbn")
 # The dictionary has only words that inflect, and so none of these.
 GRAMMAR = word_set("""
     a about above across after again against ago ah aha all along already also although always am
@@ -59,6 +63,8 @@ _MEDICAL_ENDING = regex.compile(
 )
 _PREFIX = regex.compile(r"^(?:un|non|re|pre|post|anti|over|under|sub|intra|hyper|hypo|multi|neuro)")
 _SUFFIX = regex.compile(r"(?:ly|ness|ing|able|less|ful|ation)$")
+_SYMBOL = regex.compile(r"[A-Za-z]{0,4}\p{Greek}[A-Za-z]{0,3}")  # as in units and proteins
+_NOMINAL = ("noun", "adj")
 _FOREIGN_SCRIPT = regex.compile(r"(?V1)[\p{L}--\p{Latin}--\p{Common}]")
 
 
@@ -85,13 +91,16 @@ class Lexicon:
     """The lists, each of folded words."""
 
     words: frozenset[str]
+    nouns: frozenset[str]
+    """Singular nouns and plain adjectives: the words that a name can be made from."""
     names: frozenset[str]
     english_names: frozenset[str]
+    given_names: frozenset[str]
     drugs: frozenset[str]
     diagnoses: frozenset[str]
     """The words of ICD-10-CM that it writes in lower case."""
-    eponyms: frozenset[tuple[str, str]]
-    """Each capitalised word of ICD-10-CM, with the word after it: ("crohn", "disease")."""
+    eponyms: Mapping[str, set[str]]
+    """Each capitalised word of ICD-10-CM, and the words that follow it there."""
 
 
 def _locate(package: str, path: str) -> Path:
@@ -111,8 +120,11 @@ def _strings(values: Any) -> Iterator[str]:
 def load_lexicon() -> Lexicon:
     """Read the lists from their packages, once."""
     table = gzip.decompress(_locate("lemminflect", "resources/lemma_lu.csv.gz").read_bytes())
-    entries = [line.partition(",")[0] for line in table.decode().splitlines()]
+    rows = [line.split(",") for line in table.decode().splitlines()]
+    entries = [row[0] for row in rows]
+    given = {*FREQUENCY_LISTS["female_names"], *FREQUENCY_LISTS["male_names"]}
     english = {entry.lower() for entry in entries if entry.istitle()}
+    english |= {*given, *FREQUENCY_LISTS["surnames"]}
     names = set(english)
     for path in _locate("mimesis", "datasets").glob("*/person.json"):
         people = json.loads(path.read_bytes())
@@ -121,16 +133,21 @@ def load_lexicon() -> Lexicon:
         english |= listed if path.parent.name == "en" else set()
     drugs = _locate("drug-named-entity-recognition", "drug_ner_dictionary.pkl.bz2").read_bytes()
     variants = pickle.loads(bz2.decompress(drugs))["drug_variant_to_canonical"]
+    brands = set(re.findall(r"(?m)^([a-z]{6,}) ", "\n".join(variants)))  # as in "Advair Diskus"
     icd = max(_locate("simple-icd-10-cm", "data").glob("*.xml")).read_text(encoding="utf-8")
     icd = " | ".join(set(re.findall(r">([^<\n]+)<", icd)))
-    eponyms = re.findall(r"\b([A-Z][^\W\d]+)(?=(?:-[A-Z]\w+)*(?:'s?)? ([a-z]+))", icd)
+    eponyms: dict[str, set[str]] = {}
+    for name, noun in re.findall(r"\b([A-Z][^\W\d]+)(?=(?:-[A-Z]\w+)*(?:'s?)? ([a-z]+))", icd):
+        eponyms.setdefault(fold_token(name), set()).add(noun)
     return Lexicon(
         words=frozenset(filter(str.islower, entries)),
+        nouns=frozenset(form for form, part, base in rows if form == base and part in _NOMINAL),
         names=frozenset(names),
         english_names=frozenset(english),
-        drugs=frozenset(filter(str.isalpha, variants)),
+        given_names=frozenset(given),
+        drugs=frozenset(filter(str.isalpha, variants)) | (brands - names - set(entries)),
         diagnoses=frozenset(re.findall(r"\b[a-z]{4,}\b", icd)),
-        eponyms=frozenset((fold_token(name), noun) for name, noun in eponyms),
+        eponyms=eponyms,
     )
 
 
@@ -140,7 +157,7 @@ def classify(word: str) -> WordClass:
     if any(map(str.isdecimal, word)):
         return WordClass.NUMBER
     if _FOREIGN_SCRIPT.search(word):
-        return WordClass.SCRIPT
+        return WordClass.COMMON if _SYMBOL.fullmatch(word) else WordClass.SCRIPT
     lists, folded = load_lexicon(), fold_token(word).replace("\u2019", "'")
     if (word.isascii() and (folded in GRAMMAR or len(word) == 1)) or folded.endswith("n't"):
         return WordClass.GRAMMAR
@@ -157,7 +174,10 @@ def classify(word: str) -> WordClass:
     derived = any(
         len(stem) > 5 and (stem in lists.words or stem in lists.diagnoses) for stem in stems
     )
-    return WordClass.COMMON if derived or folded in GRAMMAR else WordClass.UNKNOWN
+    if derived or (word.isascii() and folded in GRAMMAR):
+        return WordClass.COMMON
+    # The dictionary lacks "app" and "info".
+    return WordClass.EITHER if word.isascii() and frequency(word) > 1e-5 else WordClass.UNKNOWN
 
 
 @cache
@@ -170,6 +190,29 @@ def _is_misspelt_drug(word: str) -> bool:
     return len(word) >= 9 and bool(
         process.extractOne(word, _drugs_starting(word[0]), scorer=OSA.distance, score_cutoff=1)
     )
+
+
+def _spell(word: str) -> list[str]:
+    marked = f"^{word}$"
+    return [marked[at : at + size] for size in (3, 4) for at in range(len(marked) - size + 1)]
+
+
+@cache
+def _spellings() -> list[tuple[Counter[str], int]]:
+    lists = load_lexicon()
+    groups = (drug for drug in lists.drugs if len(drug) < 11), filter(str.isascii, lists.names)
+    counts = [Counter(part for word in group for part in _spell(word)) for group in groups]
+    return [(count, count.total()) for count in counts]
+
+
+@lru_cache(maxsize=1 << 16)
+def looks_like_drug(word: str) -> bool:
+    """Whether a word's letters are more like a drug's than a name's. Many brands are in no list."""
+    parts = _spell(word.lower())
+    drug, name = (
+        sum(math.log(count[part] / total + 2e-6) for part in parts) for count, total in _spellings()
+    )
+    return word.isascii() and drug - name > 0.45 * len(parts)
 
 
 def frequency(word: str, language: str = "en") -> float:

@@ -25,7 +25,7 @@ _NO_UNIT = rf"(?![ -]?(?:(?:{_UNITS})\b|%|/(?:[a-z]{{1,3}})\b))"
 _MONTH = "(?:" + "|".join(f"{name}|{name[:3]}" for name in MONTHS) + r"|sept)\b"
 _WHEN = r"\b(?:in|on|since|from|until|till|by|of|last|next|this|early|late|mid|during|born)[ -]"
 # "May" and "March" are verbs too, so they need a capital, or a word of time before them.
-_SURE_MONTH = rf"(?:(?!ma[yr]|dec\b)|(?<={_WHEN}(?<!this ))|(?-i:(?=[MD]))){_MONTH}"
+_SURE_MONTH = rf"(?:(?!ma[yr]|dec\b)|(?=\w+ \d\d?(?:st|nd|rd|th))|(?<={_WHEN}(?<!this ))|(?-i:(?=[MD]))){_MONTH}"
 _DAY = rf"(?:(?:3[01]|[012]?\d)(?:st|nd|rd|th)?\b(?![.:/]\d)|{_ORDINAL}|{_BELOW_100})"
 _SPOKEN_YEAR = (
     rf"(?:(?:nineteen|twenty)[ -](?:oh?[ -](?:{_ONES})\b|(?!(?:{_ONES})\b){_BELOW_100})"
@@ -70,6 +70,7 @@ _AGES = (
     rf"(?![.,/]\d| (?:over|point|hundred)\b)(?:(?= years)|{_NO_UNIT})"
     rf"|(?<![\d.,]|(?:temp|temperature|fever)\D{{1,8}})\b{_OVER_89}"
     r"(?=(?-i: ?[MF]\b) (?:with|who|presents?|admitted)\b| ?y[or][mf]?\b|(?:st|nd|rd|th) birthday)"
+    rf"|\bat \K{_OVER_89}(?=,? (?:s?he|I)\b)"
     r"|\b(?:his|her|my|their) (?:early |mid[ -]|late )?\K(?:nineties|90s)\b"
 )
 
@@ -80,6 +81,8 @@ _SPOKEN_MAIL = (
     r"(?:[(\[]?dot[)\]]? \w++ ){0,2}[(\[]?dot[)\]]? (?:com|org|net|edu|gov|[a-z]{2})\b"
     r"|\b\w++(?:[._]\w++){0,3} at (?:gmail|yahoo|hotmail|outlook|icloud|aol)\.com\b"
 )
+
+_SPELLED_LETTERS = r"\b\p{L}(?:-\p{L}){4,}\b|(?i:\bspel(?:led|t|l (?:it|that)|ling is)):? \K\p{L}(?:(?:,? |-)\p{L}\b){2,}"
 
 # A label may be a word of prose, or part of a key such as patient_id or zipCode.
 LABEL_START = r"(?:(?<![a-z])|(?-i:(?<=[a-z])(?=[A-Z])))"
@@ -128,7 +131,9 @@ def _has_two_digits(text: str) -> bool:
 QUANTITY = Pattern(
     Kind.NUMBER,
     rf"(?i)(?<![\w.,:/$€£-]|\d )\d{{3,6}}(?:[.-]\d{{1,4}})?(?= ?(?!years?|dollar|euro)"
-    rf"(?:{_UNITS})\b(?![ .]?\d))",
+    rf"(?:{_UNITS})\b(?![ .]?\d))"
+    r"|\b(?:wbc|platelets?|plt|count|viral load|hcg|cpk|ck|bnp|ferritin)(?: of| is| was|:)? "
+    r"\K\d{4,7}\b",
 )
 """A dose or a measure, which has the shape of a postcode or a year, and is neither."""
 _KINDS = [pattern.kind for pattern in WITH_DIGITS]
@@ -137,6 +142,7 @@ _DATES_AT, _CODES_AT = _KINDS.index(Kind.DATE), _KINDS.index(Kind.CODE)
 ALL_PATTERNS = (
     *WITHOUT_DIGITS,
     Pattern(Kind.SPOKEN, f"(?i){_SPOKEN_MAIL}"),
+    Pattern(Kind.SPOKEN, _SPELLED_LETTERS),
     Pattern(Kind.CODE, r"(?<![\w@.])@\K[A-Za-z]\w{2,}+(?:\.\w++)*+(?!\()"),
     Pattern(Kind.CODE, f"(?i){_SECRET}"),
     Pattern(Kind.DATE, _TIMESTAMP),
@@ -155,7 +161,7 @@ ALL_PATTERNS = (
     *WITH_DIGITS[_CODES_AT:],
     Pattern(
         Kind.SHORT,
-        rf"(?i){_LABELLED}(?:(?-i:[A-Z]{{1,3}}) )?[a-z\d]++(?:[-/][a-z\d]++| \d++\b)*+"
+        rf"(?i){_LABELLED}(?:(?-i:[A-Z]{{1,3}}) )?(?=[a-z/-]*+\d)[a-z\d]++(?:[-/][a-z\d]++| \d++\b)*+"
         rf"(?!\.\d){_NO_UNIT}",
         _has_two_digits,
     ),

@@ -60,6 +60,7 @@ class Tagger:
         from splitward.model.checkpoint import open_checkpoint
 
         verbosity = reports.get_verbosity()
+        reports.disable_progress_bar()
         reports.set_verbosity_error()  # It would list the weights that it does not need.
         try:
             checkpoint = open_checkpoint(self.name)

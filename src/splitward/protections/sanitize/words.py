@@ -11,6 +11,7 @@ from splitward.protections.sanitize.lexicon import (
     classify,
     frequency,
     load_lexicon,
+    looks_like_drug,
     word_set,
 )
 from splitward.protections.sanitize.options import (
@@ -53,7 +54,7 @@ _HINTED = compile_pattern(
     rf"(?i){LABEL_START}(?:(?:sur)?names?{_IS}|(?:{_PEOPLE}|to|from|cc|by|who)s?[\"']\s?:\s?\[?[\"'])"
     rf"\K{_VALUE}(?![\w(]|[\"'],\s*[\"'](?:arguments|parameters|description)\b)"
     rf"|\b(?:{_TITLE}\.?|miss|mister|doctor|nurse|named?(?: is| was|['\u2019]s)?|calls? me|dear|hi|"
-    rf"hello|regards,|sincerely,|thanks,|(?:{KIN}),?)\s\K{_NAME}"
+    rf"pt|hello|regards,|sincerely,|thanks,|(?:{KIN}),?)\s\K{_NAME}"
 )
 _PLACED = compile_pattern(
     rf"(?i){LABEL_START}(?:city|town|county|village|birthplace|place[ _]of[ _]birth){_IS}\K{_VALUE}"
@@ -72,17 +73,22 @@ _DRUG = compile_pattern(
 _TAKEN = compile_pattern(
     r"(?i)\b(?:tak(?:e[sn]?|ing)|took|us(?:e[sd]?|ing)|tr(?:y|ied|ying)|appl(?:y|ied|ying)|"
     r"(?:am|is|was|are|been|['\u2019][ms]|currently|still) on|stop(?:ped)?|start(?:ed)?|continued?|"
-    rf"discontinued?|treated with|given)(?: some| my| the| an?| your)? \K{_NAME}"
+    rf"discontinued?|treated with)(?: some| my| the| an?| your)? \K{_NAME}"
     r"(?!['\u2019]s| (?:to|home|with me|out|back)\b)"
 )
+_LISTING = regex.compile(r",? (?:and |or )|, |/")
 _EPONYM = compile_pattern(rf"\b({LETTER}++)(?:[-\u2013]{LETTER}++){{0,2}}(['\u2019]s?)?(?= ?(\w*))")
-_EPONYMOUS = word_set(
-    "syndrome palsy lymphoma sarcoma thyroiditis maneuver manoeuvre phenomenon reflex catheter "
-    "contracture neuroma esophagus oesophagus aphasia encephalopathy ataxia chorea "
-    "fundoplication stain smear monitor coma virus disease sign tendon criteria scale"
+_ONLY_EPONYMS = word_set(
+    "syndrome palsy lymphoma sarcoma thyroiditis maneuver manoeuvre phenomenon reflex contracture "
+    "neuroma esophagus oesophagus aphasia encephalopathy ataxia chorea fundoplication coma criteria"
 )
-_AFTER_ARTICLE = word_set("test score procedure repair fracture cyst tube drain splint")
-_ARTICLE = compile_pattern(r"(?i)(?<=\b(?:an?|the|positive|negative|left|right) )")
+_OFTEN_EPONYMS = word_set(
+    "disease virus sign test score scores scale procedure repair fracture cyst tube drain splint "
+    "catheter monitor tendon stain smear"
+)
+_ARTICLE = compile_pattern(r"(?i)(?<=\b(?:an?|the|left|right|(positive|negative|status post)) )")
+_OBJECT = compile_pattern(r" \w+ (?:posi|nega|result|for\b|the\b|h[ie][smr]\b|it\b|a\b)")
+_PHARMACY = compile_pattern(r"(?i)\b(?:medic(?:at|in)|meds|allerg|prescri|pills?|drugs?).*+\n?.*+")
 _SUFFERS = compile_pattern(
     r"(?i)(?<=^|[:,.] +|\b(?:ha[sd]|have|with|of|for|from|and|or|my|his|her) )"
 )
@@ -102,6 +108,10 @@ class Word:
     """It stands where a name often does, as after "my son"."""
     exempt: bool = False
     """Its sentence makes it a drug, a diagnosis or a key."""
+    dosed: bool = False
+    """It stands where a drug often does, as after "takes"."""
+    near_drugs: bool = False
+    """Its line, or the one before, speaks of medicines."""
     person: float = 0.0
     place: float = 0.0
     organisation: float = 0.0
@@ -143,10 +153,13 @@ def read_words(text: str) -> list[Word]:
         if word.sort not in (WordClass.GRAMMAR, WordClass.NUMBER):
             word.exempt = _is_eponym(text, word)
     for word in within(_DRUG):
-        word.exempt |= word.sort is not WordClass.NAME
+        word.dosed = True
+        word.exempt |= word.sort is WordClass.UNKNOWN
     for word in within(_TAKEN):
-        drug = fold_token(word.text) in load_lexicon().drugs
-        word.exempt |= drug or word.sort is WordClass.UNKNOWN
+        word.dosed = True
+    for word in within(_PHARMACY):
+        word.near_drugs = True
+    _mark_drugs(text, words)
     for word in within(_KEY):
         word.exempt |= word.sort is not WordClass.NAME and not word.text.istitle()
     for word in within(_HINTED):
@@ -156,6 +169,26 @@ def read_words(text: str) -> list[Word]:
             if _can_be_declared(word):
                 word.kind, word.exempt = kind, False
     return words
+
+
+def _mark_drugs(text: str, words: list[Word]) -> None:
+    """What is listed with a drug is probably one, and surely if it is spelled like one."""
+    drugs = load_lexicon().drugs
+    for order in (words, words[::-1]):
+        last = None
+        for word in order:
+            if word.text.lower() in ("and", "or"):
+                continue
+            if last and word.sort is not WordClass.GRAMMAR:
+                gap = text[min(last.end, word.end) : max(last.start, word.start)]
+                word.dosed |= bool(_LISTING.fullmatch(gap))
+            listed = word.text.lower() in drugs and word.sort is not WordClass.COMMON
+            if word.dosed:
+                word.exempt |= listed or (
+                    word.sort is WordClass.UNKNOWN and looks_like_drug(word.text)
+                )
+            drug = listed and word.sort is WordClass.MEDICAL
+            last = word if drug or (word.dosed and (word.exempt or word.capital)) else None
 
 
 def _can_be_declared(word: Word) -> bool:
@@ -171,33 +204,20 @@ def _can_be_declared(word: Word) -> bool:
 
 def _is_eponym(text: str, word: Word) -> bool:
     """Whether a name is that of a disease or a method, as in "Wilson's disease"."""
-    if word.sort is WordClass.COMMON and word.text.islower():
+    match = _EPONYM.match(text, word.start)
+    if not match or (word.sort is WordClass.COMMON and word.text.islower()):
         return False
-    if not (match := _EPONYM.match(text, word.start)):
-        return False
-    name, possessive, noun = fold_token(match[1]), match[2], match[3].lower()
-    eponyms = load_lexicon().eponyms
-    diseased = any((name, head) in eponyms for head in ("disease", "syndrome", "lymphoma"))
-    if noun in _EPONYMOUS:
-        # "Mary's disease" and "have Okafor sign" are about people.
-        ambiguous = noun in ("disease", "sign", "catheter", "monitor", "scale", "tendon", "smear")
-        return (
-            not ambiguous
-            or (name, noun) in eponyms
-            or (bool(_ARTICLE.match(text, word.start)) and noun != "disease")
-            or (not possessive and noun not in ("sign", "monitor"))
-        )
-    if noun in _AFTER_ARTICLE:
-        return (name, noun) in eponyms or bool(_ARTICLE.match(text, word.start))
-    if (name, noun) in eponyms and classify(noun) is WordClass.MEDICAL:
+    lists, name, possessive, noun = load_lexicon(), fold_token(match[1]), match[2], match[3].lower()
+    nouns, thing = lists.eponyms.get(name, set()), _ARTICLE.match(text, word.start)
+    if noun in _ONLY_EPONYMS or (thing and thing[1]) or (possessive and noun == "sign"):
         return True
-    alone = not noun or classify(noun) is WordClass.GRAMMAR
-    unlisted = name not in load_lexicon().english_names
-    return (
-        diseased
-        and bool(possessive)
-        and (unlisted or (alone and bool(_SUFFERS.match(text, word.start))))
-    )
+    if noun in _OFTEN_EPONYMS:  # but "Mary's test" and "did Okafor test positive" are of people
+        return noun in nouns or bool(thing) or not (possessive or _OBJECT.match(text, match.end()))
+    if nouns and noun and classify(noun) is WordClass.MEDICAL:
+        return noun in nouns or (not possessive and noun.endswith("itis"))
+    alone = (not noun or classify(noun) is WordClass.GRAMMAR) and _SUFFERS.match(text, word.start)
+    diseased = not nouns.isdisjoint(("disease", "syndrome", "lymphoma"))
+    return diseased and bool(possessive) and bool(alone or name not in lists.english_names)
 
 
 def split_sentences(text: str) -> list[int]:
