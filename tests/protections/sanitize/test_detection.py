@@ -67,9 +67,11 @@ def test_clinical_text_is_left_alone():
 
 def test_every_number_takes_what_no_pattern_claims():
     text = "at 8:15 in 2019, 500 mg twice for 14 days, or $120"
-    spans = Detector.from_options(DetectorOptions(every_number=True, keep="money")).find(text)
+    spans = Detector.from_options(
+        DetectorOptions(names="cues", every_number=True, keep="money")
+    ).find(text)
     assert [text[span.start : span.end] for span in spans] == ["8:15", "2019", "500"]
-    assert not Detector.from_options(DetectorOptions(keep="money")).find(text)
+    assert not Detector.from_options(DetectorOptions(names="cues", keep="money")).find(text)
 
 
 def test_a_card_is_parted_from_the_digits_after_it():

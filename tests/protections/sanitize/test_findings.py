@@ -5,7 +5,7 @@ import pytest
 
 from splitward.protections.sanitize.detection import Detector
 from splitward.protections.sanitize.findings import FindingsCache
-from splitward.protections.sanitize.options import Passage
+from splitward.protections.sanitize.options import FieldText
 
 TEXT = "Ask Dr. Okafor."
 
@@ -13,15 +13,15 @@ TEXT = "Ask Dr. Okafor."
 @pytest.fixture
 def file(tmp_path, monkeypatch):
     monkeypatch.setenv("SPLITWARD_CACHE", str(tmp_path))
-    assert FindingsCache(Detector()).search([Passage(TEXT)] * 2) == 1
+    assert FindingsCache(Detector()).search([FieldText(TEXT)] * 2) == 1
     return tmp_path / "findings" / "format-1.sqlite"
 
 
 def test_a_text_is_searched_once_by_each_detector_and_is_not_stored(file):
     later = FindingsCache(Detector())
-    assert later.search([Passage(TEXT), Passage("Other text.")]) == 1
+    assert later.search([FieldText(TEXT), FieldText("Other text.")]) == 1
     assert later[TEXT].identifiers == Detector().find(TEXT) != []
-    assert FindingsCache(Detector(names="cues")).search([Passage(TEXT)]) == 1
+    assert FindingsCache(Detector(names="cues")).search([FieldText(TEXT)]) == 1
     assert b"Okafor" not in file.read_bytes()
     assert [stat.S_IMODE(each.stat().st_mode) for each in (file, file.parent)] == [0o600, 0o700]
 
@@ -35,4 +35,4 @@ def test_damage_never_hides_a_find(file, whole):
         cache.execute("UPDATE findings SET spans = '[[], []]'")
         cache.close()
     later = FindingsCache(Detector())
-    assert later.search([Passage(TEXT)]) == 1 and later[TEXT].identifiers
+    assert later.search([FieldText(TEXT)]) == 1 and later[TEXT].identifiers

@@ -15,27 +15,28 @@ import regex
 from splitward.data.reading import read_list
 from splitward.protections.sanitize.capitals import ORDINARY as ORDINARY
 from splitward.protections.sanitize.capitals import names_by_capitals, names_by_cue, repeated_names
-from splitward.protections.sanitize.entities import choose_segments, decide_words, find_suspects
+from splitward.protections.sanitize.entities import decide_words, find_suspects
 from splitward.protections.sanitize.language import find_foreign
 from splitward.protections.sanitize.lexicon import PACKAGES, WordClass
 from splitward.protections.sanitize.options import (
     TOKEN,
     Detection,
     DetectorOptions,
+    FieldText,
     Findings,
     Kind,
     Names,
-    Passage,
     compile_pattern,
     fold_token,
 )
 from splitward.protections.sanitize.patterns import ANY_NUMBER as ANY_NUMBER
 from splitward.protections.sanitize.patterns import WITH_DIGITS, WITHOUT_DIGITS, Places
 from splitward.protections.sanitize.phrases import ALL_PATTERNS, QUANTITY
+from splitward.protections.sanitize.segments import choose_segments
 from splitward.protections.sanitize.taggers import DEFAULT_MODEL, Presidio, Tagger
 from splitward.protections.sanitize.words import Word, read_words
 
-VERSION = 1
+VERSION = 2
 """Of the rules. Raise it when they change, so that stored findings are not used again."""
 _TOKENS = compile_pattern(TOKEN)
 _TAKEN = "\x00"
@@ -143,9 +144,9 @@ class Detector:
 
     def find(self, text: str) -> list[Detection]:
         """Find the identifiers in one text, as disjoint spans in order."""
-        return self.find_all([Passage(text)])[0].identifiers
+        return self.find_all([FieldText(text)])[0].identifiers
 
-    def find_all(self, passages: Sequence[Passage]) -> list[Findings]:
+    def find_all(self, passages: Sequence[FieldText]) -> list[Findings]:
         """Search many passages at once, and each distinct one only once.
 
         Raises:
@@ -185,7 +186,7 @@ class Detector:
         spans, rest = spans + listed, _blank(rest, listed)
         if self._presidio:
             named = named + [Detection(*place, Kind.NAME) for place in self._presidio.find(text)]
-        for kind in (Kind.ADDRESS, Kind.NAME, Kind.PLACE, Kind.ORGANISATION, Kind.SHORT):
+        for kind in (Kind.ADDRESS, Kind.NAME, Kind.PLACE, Kind.ORGANISATION, Kind.SHORT, Kind.AGE):
             own = sorted(span for span in named if span.kind is kind)
             claimed = _claim(rest, (span[:2] for span in own), kind)
             rest = _blank(rest, claimed)
@@ -203,7 +204,9 @@ class Detector:
         named = [Detection(*place, Kind.NAME) for place in places]
         return Findings(self._resolve(text, shaped, rest, named), [])
 
-    def _find_by_lists(self, passages: Sequence[Passage], foreign: set[str]) -> Iterator[Findings]:
+    def _find_by_lists(
+        self, passages: Sequence[FieldText], foreign: set[str]
+    ) -> Iterator[Findings]:
         # A column's name labels its value as a key does.
         texts = [
             text if field.lower() in _ROLES else f'{{"{field}": "{text}' for text, field in passages
@@ -274,7 +277,7 @@ def _read_as_foreign(word: Word, *, trust_model: bool) -> None:
             word.kind = word.kind or Kind.NAME
 
 
-def _find_name_columns(passages: Sequence[Passage], words: list[list[Word]]) -> Iterator[int]:
+def _find_name_columns(passages: Sequence[FieldText], words: list[list[Word]]) -> Iterator[int]:
     """Find the short values of each field in which most values are names and nothing else."""
     fields: dict[str, list[int]] = defaultdict(list)
     for index, passage in enumerate(passages):

@@ -15,7 +15,7 @@ from pathlib import Path
 from splitward.errors import InputError
 from splitward.files import cache_folder, open_private, private_dir
 from splitward.protections.sanitize.detection import Detector
-from splitward.protections.sanitize.options import Detection, Findings, Kind, Passage
+from splitward.protections.sanitize.options import Detection, FieldText, Findings, Kind
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class FindingsCache:
         )
         return Findings(identifiers, suspects)
 
-    def search(self, passages: Iterable[Passage]) -> int:
+    def search(self, passages: Iterable[FieldText]) -> int:
         """Run the detector on those texts that it has not seen, and count them."""
         new = {key: each for each in passages if (key := _digest(each.text)) not in self.known}
         if not new:

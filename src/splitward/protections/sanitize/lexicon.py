@@ -56,6 +56,10 @@ GRAMMAR = word_set("""
     sixteen seventeen eighteen nineteen twenty thirty forty fifty sixty seventy eighty ninety
     mr mrs ms mx dr prof sir madam ma'am doctor doc nurse patient mom mum dad o'clock c'mon y'all
 """)
+PARTICLES = word_set(
+    "van von der den de da das del della di do dos du la le el al bin bint ibn ben abu ter ten "
+    "y op zu af st mac"
+)
 _MEDICAL_ENDING = regex.compile(
     r"...(?:ectom(?:y|ies)|o[s]?tom(?:y|ies)|oscop(?:y|ic|ies)|plasty|[^a]itis|[ao]emia|pathy|"
     r"algias?|olog(?:y|ic|ical|ist|ists)|graphy|gram|uria|pnea|plegia|phagia|esthesias?|cardia|"

@@ -20,8 +20,8 @@ from splitward.protections.sanitize.options import (
     NOISED,
     Detection,
     DetectorOptions,
+    FieldText,
     Kind,
-    Passage,
 )
 from splitward.protections.sanitize.spreading import WORDED, Spreader, find_rare_words
 from splitward.protections.sanitize.table import StandIns
@@ -120,7 +120,7 @@ class Marker:
             texts = [Readable(text) for record in batch for text in list_texts(record)]
             done += len(batch)
             roles = {turn.content: turn.role for record in batch for turn in record.turns}
-            passages = (Passage(each.text, roles.get(each.text, "")) for each in texts)
+            passages = (FieldText(each.text, roles.get(each.text, "")) for each in texts)
             if self.findings.search(passages) and done >= _RECORDS_AT_ONCE:
                 log.info("searched %s for identifiers", plural(done, "record"))
             for each in texts:

@@ -78,7 +78,7 @@ class Detection(NamedTuple):
     """1 for a pattern, a label or the user's list. Less is a model's estimate."""
 
 
-class Passage(NamedTuple):
+class FieldText(NamedTuple):
     """A text to search, and the name of the column, key or role that holds it."""
 
     text: str
@@ -107,7 +107,7 @@ class DetectorOptions(Strict):
     )
     keep: str = Field(default="", description="Kinds to leave as they are, such as money/age.")
     names: Names = Field(
-        default="capitals",
+        default="models",
         description="How names are found. models: a model with word lists. lists: no model. "
         "capitals: any capitalised word. cues: only after Mr, 'I am'...",
     )

@@ -16,23 +16,27 @@ _ORDINAL = (
     rf"twelf|twentie|thirtie|{_TEENS})th)\b"
 )
 _UNITS = (
-    r"m[gl]|mcg|µg|[gl]|kg|iu|cc|[cm]m|km|meq|mmol|mmhg|bpm|k?cal|cgy|lbs?|oz|percent|(?:milli|micro|"
-    r"kilo)?(?:gram|lit(?:er|re)|met(?:er|re))s?|(?:unit|calorie|pound|kilo|mile|step|dollar|euro|"
-    r"second|minute|hour|day|week|month|year|time|tablet|pill|cell|degree|word)s?|feet|people"
+    r"m[gl]|mcg|µg|[gl]|kg|iu|cc|[cm]m|km|meq|mmol|mmhg|bpm|k?cal|cgy|lbs?|oz|percent|"
+    r"(?:milli|micro|kilo)?(?:gram|lit(?:er|re)|met(?:er|re))s?|(?:unit|calorie|pound|kilo|mile|step|"
+    r"dollar|euro|second|minute|hour|day|week|month|year|time|tablet|pill|cell|degree|word)s?|"
+    r"feet|people"
 )
 _NO_UNIT = rf"(?![ -]?(?:(?:{_UNITS})\b|%|/(?:[a-z]{{1,3}})\b))"
 
 _MONTH = "(?:" + "|".join(f"{name}|{name[:3]}" for name in MONTHS) + r"|sept)\b"
 _WHEN = r"\b(?:in|on|since|from|until|till|by|of|last|next|this|early|late|mid|during|born)[ -]"
 # "May" and "March" are verbs too, so they need a capital, or a word of time before them.
-_SURE_MONTH = rf"(?:(?!ma[yr]|dec\b)|(?=\w+ \d\d?(?:st|nd|rd|th))|(?<={_WHEN}(?<!this ))|(?-i:(?=[MD]))){_MONTH}"
+_SURE_MONTH = (
+    rf"(?:(?!ma[yr]|dec\b)|(?=\w+ \d\d?(?:st|nd|rd|th))|(?<={_WHEN}(?<!this ))|"
+    rf"(?-i:(?=[MD]))){_MONTH}"
+)
 _DAY = rf"(?:(?:3[01]|[012]?\d)(?:st|nd|rd|th)?\b(?![.:/]\d)|{_ORDINAL}|{_BELOW_100})"
 _SPOKEN_YEAR = (
     rf"(?:(?:nineteen|twenty)[ -](?:oh?[ -](?:{_ONES})\b|(?!(?:{_ONES})\b){_BELOW_100})"
     rf"|two thousand(?: (?:and )?{_BELOW_100})?)"
 )
 _YEAR = rf"(?:(?:19|20)\d\d\b|['\u2019]\d\d\b|{_SPOKEN_YEAR}|oh?[ -](?:{_ONES})\b)"
-_AND_YEAR = rf"(?:\.?,? (?:of )?|-){_YEAR}"
+_AND_YEAR = rf"(?:(?:\.?,? (?:of )?|-){_YEAR}| of (?=(?:{_TENS})){_BELOW_100}{_NO_UNIT})"
 _DATES = (
     rf"\b(?:{_DAY}(?: day)? of {_MONTH}(?:{_AND_YEAR})?|{_DAY}[ -]?{_MONTH}{_AND_YEAR}"
     rf"|{_DAY}[ -]{_SURE_MONTH}(?:-\d\d\b)?(?! (?:I|we|be|have|\d\d?)\b)"
@@ -51,7 +55,8 @@ _PARTS_OF_DATES = (
     rf"[0-3]?\d/\d\d?(?![\d/]){_NO_UNIT}",
     rf"(?<![\w$€£#]|\d[.,:])(?:19\d\d|20[0-4]\d)(?!\w|[.,:]\d){_NO_UNIT}"
     rf"|\b{_SPOKEN_YEAR}(?! (?:vision|hundred|{_ONES})\b){_NO_UNIT}",
-    rf"\b(?:on|since|until) the \K(?:\d\d?(?:st|nd|rd|th)|{_ORDINAL})(?=[.,;?!]|$| at\b)",
+    rf"\b(?:on|since|until) the \K(?:\d\d?(?:st|nd|rd|th)|{_ORDINAL})"
+    r"(?=[.,;?!]|$| at\b| of (?:the|this|last|next) month)",
 )
 _TIMESTAMP = r"\b\d{4}-\d\d-\d\d[ T]\d\d:\d\d(?::\d\d(?:\.\d+)?)?(?:Z|[+-]\d\d:?\d\d)?"
 
@@ -82,7 +87,10 @@ _SPOKEN_MAIL = (
     r"|\b\w++(?:[._]\w++){0,3} at (?:gmail|yahoo|hotmail|outlook|icloud|aol)\.com\b"
 )
 
-_SPELLED_LETTERS = r"\b\p{L}(?:-\p{L}){4,}\b|(?i:\bspel(?:led|t|l (?:it|that)|ling is)):? \K\p{L}(?:(?:,? |-)\p{L}\b){2,}"
+_SPELLED_LETTERS = (
+    r"\b\p{L}(?:-\p{L}){4,}\b"
+    r"|(?i:\bspel(?:led|t|l (?:it|that)|ling is)):? \K\p{L}(?:(?:,? |-)\p{L}\b){2,}"
+)
 
 # A label may be a word of prose, or part of a key such as patient_id or zipCode.
 LABEL_START = r"(?:(?<![a-z])|(?-i:(?<=[a-z])(?=[A-Z])))"
@@ -91,7 +99,7 @@ _NUMBER_LABELS = (
     "(?:tele)?phone|tel|mobile|fax|pager|ext|extension|acct|account|policy|member|claim|badge|"
     "licen[cs]e|passport|serial|s/n|sn|imei|udi|vin|plate|registration|accession|certificate|"
     "medicare|medicaid|social(?: security)?|last[ _]?(?:4|four)(?: digits)?|"
-    "end(?:s|ing) (?:in|with)|"
+    "end(?:s|ing) (?:in|with)|voucher|specimen|booking|confirmation|tracking|room|ward|"
     "(?:record|chart|patient|case|device|room|bed|locker|card|reference|insurance|employee|"
     "student|customer|security|access|door|order|ticket|lot)[ _]?(?:number|num|no|nr|code|#)"
 )
@@ -153,7 +161,7 @@ ALL_PATTERNS = (
     Pattern(Kind.AGE, f"(?i){_AGES}"),
     Pattern(
         Kind.SPOKEN,
-        rf"(?i)\b(?!oh,){_DIGIT_WORD}(?:{_NEXT_DIGIT}){{3,}}+{_NO_UNIT}",
+        rf"(?i)\b(?!oh,){_DIGIT_WORD}(?:{_NEXT_DIGIT}){{3,40}}+{_NO_UNIT}",
         _is_spoken_number,
     ),
     Pattern(Kind.SPOKEN, rf"(?i){_LABELLED}{_DIGIT_WORD}(?:{_NEXT_DIGIT})++{_NO_UNIT}"),
@@ -161,7 +169,8 @@ ALL_PATTERNS = (
     *WITH_DIGITS[_CODES_AT:],
     Pattern(
         Kind.SHORT,
-        rf"(?i){_LABELLED}(?:(?-i:[A-Z]{{1,3}}) )?(?=[a-z/-]*+\d)[a-z\d]++(?:[-/][a-z\d]++| \d++\b)*+"
+        rf"(?i){_LABELLED}(?:(?-i:[A-Z]{{1,3}}) )?(?=[a-z/-]{{0,20}}+\d)[a-z\d]++"
+        rf"(?:[-/][a-z\d]++| \d++\b)*+"
         rf"(?!\.\d){_NO_UNIT}",
         _has_two_digits,
     ),

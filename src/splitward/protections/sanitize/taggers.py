@@ -1,7 +1,6 @@
 """Read texts with a pretrained model of named entities, on this machine."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -38,7 +37,10 @@ def _column(label: str) -> int | None:
 
 
 class Tagger:
-    """A token classifier from the hub, as `name@revision`, or from a folder. It loads on use."""
+    """A token classifier from the hub, as `name@revision`, or from a folder.
+
+    It is loaded for each call of `tag` and then let go, so that training has all the memory.
+    """
 
     def __init__(self, name: str = DEFAULT_MODEL) -> None:
         self.name = name
@@ -51,8 +53,7 @@ class Tagger:
         pinned = regex.search(r"@[0-9a-f]{40}$", self.name) and not local_folder(self.name)
         return self.name if pinned else open_checkpoint(self.name).revision
 
-    @cached_property
-    def _loaded(self) -> tuple["PreTrainedModel", "PreTrainedTokenizerBase"]:
+    def _load(self) -> tuple["PreTrainedModel", "PreTrainedTokenizerBase"]:
         import torch
         from transformers import AutoModelForTokenClassification
         from transformers.utils import logging as reports
@@ -92,7 +93,7 @@ class Tagger:
 
         if not texts:
             return []
-        model, tokenizer = self._loaded
+        model, tokenizer = self._load()
         scores = [np.zeros((len(text), len(_LABELS)), np.float32) for text in texts]
         labels = model.config.id2label or {}
         columns = [_column(labels[index]) for index in range(len(labels))]  # type: ignore[index]

@@ -32,9 +32,11 @@ _HUMP = regex.compile(r"(?<=\p{Ll})(?=\p{Lu})")
 _TITLE = r"(?:mr|mrs|mx|dr|prof|mme|mlle|herr|frau|sra?|señora?|(?-i:[Mm]s|MS(?=\.)))"
 _SENTENCE_END = compile_pattern(rf"(?i)(?<!\b(?:{_TITLE}|st|apt|\p{{L}}))[.!?]++[\"')]*+\s|\n|。")
 _OPENING = compile_pattern(
-    rf"(?<=(?:^|(?<!\b(?i:{_TITLE}|st)|\b\p{{Lu}})[.!?]|[\n:\"\u201c(\[|]|\d\))[\s\"'\u2018*#>•-]{{0,8}})"
+    rf"(?<=(?:^|(?<!\b(?i:{_TITLE}|st)|\b\p{{Lu}})[.!?]|[\n:\"\u201c(\[|]|\d\))"
+    rf"[\s\"'\u2018*#>•-]{{0,8}})"
 )
-_NAME = rf"{LETTER}[{LETTER}'\u2019-]*+"
+DETERMINED = regex.compile(r"(?i)(?<=\b(?:an?|the|my|your|his|their|our|some|any|no) )")
+_NAME = rf"{LETTER}[{LETTER}'\u2019-]{{0,60}}+"
 _VALUE = rf"(?:{_NAME}\.?,? ){{0,4}}{_NAME}"
 _PEOPLE = (
     "patient|pt|doctor|physician|provider|nurse|surgeon|attending|customer|client|member|employee|"
@@ -46,12 +48,13 @@ _IS = r"[\"']?\s?[:=]\s?\[?\s?[\"']?"
 _DECLARED = compile_pattern(
     rf"(?i){LABEL_START}(?:(?:first|last|given|family|full|middle|maiden|sur|fore|nick|legal|"
     rf"preferred|[fl]|{_PEOPLE})(?:'s)?[ _-]?names?){_IS}\K{_VALUE}(?=\.?\s*(?:[\"',;|(\n]|$))"
-    rf"|\b(?:(?:mr|mrs|mx|(?-i:Ms))\b\.?|(?:dr|ms|prof)\.|(?-i:Dr|Prof|Miss)) \K{_NAME}"
+    rf"|\b(?:(?:mr|mrs|mx|(?-i:Ms))\b\.?|(?:dr|(?-i:ms)|prof)\.|(?-i:Dr|Prof|Miss)) \K{_NAME}"
     rf"|\b(?:(?:my|his|her|first|last|maiden) name|surname)(?: is|['\u2019]s) \K{_NAME}"
 )
 # What follows these may well be one.
 _HINTED = compile_pattern(
-    rf"(?i){LABEL_START}(?:(?:sur)?names?{_IS}|(?:{_PEOPLE}|to|from|cc|by|who)s?[\"']\s?:\s?\[?[\"'])"
+    rf"(?i){LABEL_START}(?:(?:sur)?names?{_IS}|(?:{_PEOPLE}|to|from|cc|by|who)s?"
+    rf"[\"']\s?:\s?\[?[\"'])"
     rf"\K{_VALUE}(?![\w(]|[\"'],\s*[\"'](?:arguments|parameters|description)\b)"
     rf"|\b(?:{_TITLE}\.?|miss|mister|doctor|nurse|named?(?: is| was|['\u2019]s)?|calls? me|dear|hi|"
     rf"pt|hello|regards,|sincerely,|thanks,|(?:{KIN}),?)\s\K{_NAME}"
@@ -76,6 +79,8 @@ _TAKEN = compile_pattern(
     rf"discontinued?|treated with)(?: some| my| the| an?| your)? \K{_NAME}"
     r"(?!['\u2019]s| (?:to|home|with me|out|back)\b)"
 )
+_DOSE = regex.compile(r",? \d| (?:daily|twice|nightly|as needed)")
+_VOCATIVE = regex.compile(r"(?<=\p{Ll}, )\p{Lu}\p{Ll}++[.!?;:]")
 _LISTING = regex.compile(r",? (?:and |or )|, |/")
 _EPONYM = compile_pattern(rf"\b({LETTER}++)(?:[-\u2013]{LETTER}++){{0,2}}(['\u2019]s?)?(?= ?(\w*))")
 _ONLY_EPONYMS = word_set(
@@ -87,6 +92,7 @@ _OFTEN_EPONYMS = word_set(
     "catheter monitor tendon stain smear"
 )
 _ARTICLE = compile_pattern(r"(?i)(?<=\b(?:an?|the|left|right|(positive|negative|status post)) )")
+_DIAGNOSED = compile_pattern(r"(?i)(?<=\b(?:s?he ha[sd]|history of|diagnosed with|died of) )")
 _OBJECT = compile_pattern(r" \w+ (?:posi|nega|result|for\b|the\b|h[ie][smr]\b|it\b|a\b)")
 _PHARMACY = compile_pattern(r"(?i)\b(?:medic(?:at|in)|meds|allerg|prescri|pills?|drugs?).*+\n?.*+")
 _SUFFERS = compile_pattern(
@@ -154,12 +160,15 @@ def read_words(text: str) -> list[Word]:
             word.exempt = _is_eponym(text, word)
     for word in within(_DRUG):
         word.dosed = True
-        word.exempt |= word.sort is WordClass.UNKNOWN
+        # After "allergic to" it is surely a drug. Before a dose it may be who gets it.
+        word.exempt |= word.sort is WordClass.UNKNOWN and not _DOSE.match(text, word.end)
     for word in within(_TAKEN):
         word.dosed = True
     for word in within(_PHARMACY):
         word.near_drugs = True
     _mark_drugs(text, words)
+    for word in within(_VOCATIVE):
+        word.hinted = not (word.dosed or word.near_drugs or looks_like_drug(word.text))
     for word in within(_KEY):
         word.exempt |= word.sort is not WordClass.NAME and not word.text.istitle()
     for word in within(_HINTED):
@@ -196,7 +205,13 @@ def _can_be_declared(word: Word) -> bool:
     if word.text.lower() in ("unknown", "none", "null", "string", "said", "mr", "mrs", "ms", "dr"):
         return False
     if word.sort is WordClass.GRAMMAR:
-        return word.text.istitle() and len(word.text) > 1 and word.capital
+        return (
+            word.text.istitle()
+            and len(word.text) == 2
+            and word.text not in ("It", "If", "We", "My")
+        )
+    if word.sort is WordClass.MEDICAL:
+        return word.text.istitle()
     return (
         word.sort is not WordClass.COMMON or word.text[0].isupper() or frequency(word.text) < 1e-6
     )
@@ -217,6 +232,8 @@ def _is_eponym(text: str, word: Word) -> bool:
         return noun in nouns or (not possessive and noun.endswith("itis"))
     alone = (not noun or classify(noun) is WordClass.GRAMMAR) and _SUFFERS.match(text, word.start)
     diseased = not nouns.isdisjoint(("disease", "syndrome", "lymphoma"))
+    if diseased and alone and _DIAGNOSED.match(text, word.start):
+        return True
     return diseased and bool(possessive) and bool(alone or name not in lists.english_names)
 
 
