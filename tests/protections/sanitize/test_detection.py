@@ -107,7 +107,9 @@ def test_the_command_reports_misses_and_a_list_closes_them(tmp_path):
     data.write_text("ring 555-0142\nlocker 731 is hers\n")
 
     def run(*flags):
-        return CliRunner().invoke(build_app(), ["identifiers", str(data), *map(str, flags)])
+        return CliRunner().invoke(
+            build_app(), ["identifiers", str(data), "--names", "cues", *map(str, flags)]
+        )
 
     assert "731" not in run("--missed", missed).stdout.replace(str(missed), "")
     assert missed.read_text() == "731\n"

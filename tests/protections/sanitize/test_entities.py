@@ -44,7 +44,7 @@ def plain(expected):
         "<age:94>F with a cough",
         '{"pin": <short:4821>, "dose": 500, "patientId": "<short:xk-22>", "age": <age:93>}',
         '{"lastName": "<name:Long>", "city": "<place:Bath>", "name": "get_weather"}',
-        "plate <code:7ABC123>, MAC <code:00:1A:2B:3C:4D:5E>, serial number <short:PJN 601>",
+        "plate <code:7ABC123>, device <code:00:1A:2B:3C:4D:5E>, serial number <short:PJN 601>",
         "password: <code:hunter2!> for @<code:maria_okafor>",
         "Surname: <name:Okafor>, seen by Dr. <name:van der Berg>",
         "<name:王伟> came with <name:محمد الأحمد> and <name:김민준>",

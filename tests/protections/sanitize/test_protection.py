@@ -19,7 +19,7 @@ TEXT = "Ada Lowe of falcon, card 4111 1111 1111 1111"
 def test_neither_identifiers_nor_the_list_nor_the_key_reach_the_server(tiny_checkpoint, tmp_path):
     terms = tmp_path / "staff.txt"
     terms.write_text("Falcon\r\n", encoding="utf-8-sig")
-    spec = f"sanitize:terms={terms}"
+    spec = f"sanitize:names=lists,terms={terms}"
     (protection,) = new_session(tiny_checkpoint, spec).protections
     record = Record.pair(TEXT, "Thanks, Ada").map_text(protection.rewrite)
     examples = encode([record], tiny_checkpoint.tokenizer, 256).examples
@@ -34,8 +34,8 @@ def test_neither_identifiers_nor_the_list_nor_the_key_reach_the_server(tiny_chec
 
 def test_a_later_process_has_the_list_and_the_stand_ins_of_training(tiny_checkpoint, tmp_path):
     (tmp_path / "staff.txt").write_text("falcon")
-    first = new_session(tiny_checkpoint, f"sanitize:terms={tmp_path}/staff.txt")._model
-    later = new_session(tiny_checkpoint, "sanitize")._model
+    first = new_session(tiny_checkpoint, f"sanitize:names=lists,terms={tmp_path}/staff.txt")._model
+    later = new_session(tiny_checkpoint, "sanitize:names=lists")._model
     sent = first.protections.rewrite(TEXT)
     later.load_state_dict(load(save(first.state_dict())))
     assert later.protections.restore(sent) == TEXT

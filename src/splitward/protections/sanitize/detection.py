@@ -17,7 +17,7 @@ from splitward.protections.sanitize.capitals import ORDINARY as ORDINARY
 from splitward.protections.sanitize.capitals import names_by_capitals, names_by_cue, repeated_names
 from splitward.protections.sanitize.entities import decide_words, find_suspects
 from splitward.protections.sanitize.language import find_foreign
-from splitward.protections.sanitize.lexicon import PACKAGES, WordClass
+from splitward.protections.sanitize.lexicon import PACKAGES, WordClass, is_common
 from splitward.protections.sanitize.options import (
     TOKEN,
     Detection,
@@ -240,7 +240,7 @@ class Detector:
         """Give each word the model's probabilities."""
         if not self.tagger:
             for word in (word for own in words for word in own):
-                word.person = _WITHOUT_MODEL * (word.capital or word.sort is not WordClass.EITHER)
+                word.person = _WITHOUT_MODEL * (word.capital or not is_common(word.text))
             return
         readers: dict[str, list[tuple[int, list[Word]]]] = defaultdict(list)
         for text, own, is_whole in zip(texts, words, whole, strict=True):

@@ -114,6 +114,7 @@ def _continues(word: Word, neighbour: Word, beyond: Word | None) -> bool:
         return True
     if (
         len(neighbour.text) == 1
+        and neighbour.text.lower() != neighbour.text.upper()  # an initial
         and word.start > neighbour.start
         and word.sort is not WordClass.GRAMMAR
     ):

@@ -29,7 +29,7 @@ _WORD = compile_pattern(
     rf"(?:['\u2019](?!{_ENDING}){LETTER}++)*+|[{UNSPACED}ー])(?:['\u2019]{_ENDING})?"
 )
 _HUMP = regex.compile(r"(?<=\p{Ll})(?=\p{Lu})")
-_TITLE = r"(?:mr|mrs|mx|dr|prof|mme|mlle|herr|frau|sra?|señora?|(?-i:[Mm]s|MS(?=\.)))"
+_TITLE = r"(?:mr|mrs|mx|dr|prof|mme|mlle|herr|frau|sra?|señora?|(?-i:[Mm]s))"
 _SENTENCE_END = compile_pattern(rf"(?i)(?<!\b(?:{_TITLE}|st|apt|\p{{L}}))[.!?]++[\"')]*+\s|\n|。")
 _OPENING = compile_pattern(
     rf"(?<=(?:^|(?<!\b(?i:{_TITLE}|st)|\b\p{{Lu}})[.!?]|[\n:\"\u201c(\[|]|\d\))"
