@@ -11,6 +11,7 @@ import argparse
 import json
 import os
 import resource
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -81,7 +82,9 @@ def soup(flags, folder, _):
 
     settings, checkpoint = settings_of(flags), open_checkpoint(flags.model)
     examples = encode(read_records(flags.data), checkpoint.tokenizer, flags.max_tokens).examples
-    source, shards = str(checkpoint.folder), str(flags.shards or folder)
+    source, shards = (str((flags.shards or folder) / name) for name in ("model", "shards"))
+    if not Path(source).exists():
+        shutil.copytree(checkpoint.folder, source)  # Soup reads no links.
     index = shard_checkpoint(source, shards, dtype="float32", arch=checkpoint.config.model_type)
     lora = peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM")
     model, _ = build_streamed_model(
@@ -153,7 +156,9 @@ def main():
     parser.add_argument("--batch-size", type=int, default=4)
     parser.add_argument("--max-tokens", type=int, default=64)
     parser.add_argument("--lr", type=float, default=2e-4)
-    parser.add_argument("--shards", help="Where Soup keeps its copy of the model between runs.")
+    parser.add_argument(
+        "--shards", type=Path, help="Where Soup keeps its copy of the model between runs."
+    )
     parser.add_argument("--soup-read-ahead", type=int, default=1, help="1 takes the least memory.")
     parser.add_argument("--last-blocks", type=int, nargs="+", help="0 stands for all.")
     parser.add_argument("--records", type=int, default=48)

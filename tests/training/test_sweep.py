@@ -2,14 +2,18 @@
 
 import os
 import stat
+import weakref
 from collections import Counter
 
 import pytest
 import torch
 from families import NAMED, save_with_tokenizer
 from tiny import random_examples, save_model
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from splitward.model import streamed
+from splitward.model.attention import Packed
 from splitward.model.checkpoint import open_checkpoint
 from splitward.model.rows import StoredTensor
 from splitward.model.slices import Slice
@@ -19,8 +23,9 @@ from splitward.protections.stack import parse_protections
 from splitward.schemes.opening import open_session
 from splitward.secret import Secret
 from splitward.settings import Cut, TrainSettings
+from splitward.training.memory import Demand, Footprint
 
-TIGHT = Allowance(spill_bytes=0, undivided_tokens=8, logit_rows=7)
+TIGHT = Allowance(spill_bytes=0, undivided_tokens=8, logit_rows=7, pages_caches=True)
 ROOMY = Allowance(reads_ahead=True, held_blocks=2, spill_bytes=40_000)
 WHOLE = Allowance(held_blocks=5, spill_bytes=2**20, whole_tokens=1000)
 
@@ -104,6 +109,20 @@ def test_a_block_is_read_twice_a_step_and_once_a_token(tiny_folder, monkeypatch,
     assert min(reads.values()) == 3 and max(reads.values()) <= 4  # The first is read ahead again.
 
 
+def test_caches_in_files_follow_answers_that_end_early(tiny_checkpoint, tmp_path):
+    def answers(allowance):
+        session, ended, found = session_on(tiny_checkpoint, allowance, folder=tmp_path), set(), []
+        for row, token in session.generate(random_examples(4), (), 12, ended=ended):
+            found.append((row, token))
+            ended |= {0} if len(found) > 4 else set()
+        return found, session._trunk.layouts._caches
+
+    found, caches = answers(TIGHT)
+    assert found == answers(None)[0] and 36 < len(found) < 48
+    kept = [*caches.by_row[0].blocks[1], *caches._racks[0]._blocks[1]]
+    assert all(each.untyped_storage().filename for each in kept) and not list(tmp_path.iterdir())
+
+
 def test_frozen_blocks_run_once_for_a_record_in_all_epochs(tiny_checkpoint, monkeypatch):
     tokens, run = Counter(), Slice.run_block
     monkeypatch.setattr(
@@ -133,3 +152,39 @@ def test_spilled_states_are_in_a_private_file_with_no_name(tmp_path):
     status = os.fstat(spill._file.fileno())
     assert status.st_size and not status.st_nlink and stat.S_IMODE(status.st_mode) == 0o600
     assert not list(tmp_path.iterdir())
+
+
+class LiveBytes(TorchDispatchMode):
+    """The most bytes that the tensors made meanwhile held at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.live, self.most = {}, 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        made = function(*args, **kwargs or {})
+        given = {
+            each.untyped_storage()._cdata for each in tree_leaves(args) if torch.is_tensor(each)
+        }
+        for storage in (e.untyped_storage() for e in tree_leaves(made) if torch.is_tensor(e)):
+            if (key := storage._cdata) not in given and key not in self.live:
+                self.live[key] = storage.nbytes()
+                weakref.finalize(storage, self.live.pop, key)
+        self.most = max(self.most, sum(self.live.values()))
+        return made
+
+
+@pytest.mark.parametrize(
+    "kind",
+    ["llama", "gpt2", "gemma2", "gemma4", "gpt_oss", "deepseek_v3", "qwen3_5", "granitemoehybrid"],
+)
+def test_a_blocks_working_memory_is_within_its_estimate(kind, tmp_path):
+    checkpoint, tokens = open_checkpoint(save_with_tokenizer(tmp_path, kind)), 256
+    session = session_on(checkpoint, Allowance(spill_bytes=0), cut="2,1")
+    estimate = Footprint(checkpoint, session.settings)._block_pass(tokens, Demand(tokens))
+    for index in (0, 1):
+        with session.stream.loaded(index), LiveBytes() as counted:
+            states = torch.randn(tokens, checkpoint.width, requires_grad=True)
+            output = session._model.head.run_block(index, states, Packed([tokens]))
+            output.backward(torch.ones_like(output))
+        assert 0 < counted.most <= estimate

@@ -92,12 +92,16 @@ class Answerer:
         return Prompt(prompt.ids, prompt.parts, prompt.trained, restore)
 
     def make_room(
-        self, prompts: Sequence[Example], sampling: Sampling, examples: Sequence[Example] = ()
+        self,
+        prompts: Sequence[Example],
+        sampling: Sampling,
+        batch_size: int | None = None,
+        examples: Sequence[Example] = (),
     ) -> None:
         """Fit a streamed model to these prompts, and to `examples` whose loss is wanted."""
         session, (rows, most) = self.session, self._batch_limits
         sizes = sorted(self._answer_tokens(each, sampling.max_new_tokens) for each in prompts)
-        tokens = sizes[-1], max(sizes[-1], min(most, sum(sizes[-rows:])))
+        tokens = sizes[-1], max(sizes[-1], min(most, sum(sizes[-(batch_size or rows) :])))
         fit_stream(session, [*prompts, *examples], trains=False, answer_tokens=tokens)
 
     @contextmanager
@@ -164,6 +168,7 @@ class Answerer:
         (rows, most), start, tokens = self._batch_limits, 0, 0
         if stream := self.session.stream:
             most = min(most, stream.allowance.answer_tokens or most)
+            size = min(size or rows, stream.allowance.logit_rows or rows)
         for index, prompt in enumerate(prompts):
             longest = self._answer_tokens(prompt, new_tokens)
             if index > start and (index - start == (size or rows) or tokens + longest > most):

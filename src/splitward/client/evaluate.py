@@ -1,5 +1,6 @@
 """Compare a trained run with the untuned model, on records that have reference answers."""
 
+import gc
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -175,10 +176,12 @@ def evaluate(
     prompts = _encode_prompts(tuned, tasks, sampling.max_new_tokens)
     answerers, marks = {"base": _untuned(tuned), "tuned": tuned}, {}
     for answerer in answerers.values():
-        answerer.make_room(prompts, sampling, examples)
+        answerer.make_room(prompts, sampling, batch_size, examples)
     if remote.record:
         make_transcript_dir(remote.record, list(answerers))
-    for index, (name, answerer) in enumerate(answerers.items()):
+    for index, name in enumerate(list(answerers)):
+        answerer = answerers.pop(name)
+        gc.collect()  # The one before, whose adapter and optimiser would count towards --memory.
         if record := answerer.remote.record:
             answerer.remote = answerer.remote.model_copy(update={"record": record / name})
         answers: list[Answer] = []

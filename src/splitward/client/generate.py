@@ -150,7 +150,7 @@ def generate_file(
     answerer = load_run(run, remote, protect, plugins, model, device, dtype, memory)
     columns = answerer.run.columns.overridden_by(columns)
     openings, prompts = zip(*_prompts(answerer, data, columns), strict=True)
-    answerer.make_room(prompts, sampling)
+    answerer.make_room(prompts, sampling, batch_size)
     options = sampling.model_dump_json(), columns.model_dump_json(), str(protect)
     origin = digest(answerer.run.job, answerer.session.step, *options).hex()
     make_dir(out.parent)

@@ -3,7 +3,7 @@
 A `Layout` knows which token may see which, so no padding or square mask is ever built.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import accumulate
@@ -321,6 +321,8 @@ class Cache:
     """Rows that padded the prompt. They are masked, not cut, so that time shows no length."""
     recurrent: dict[int, MixerState] = field(default_factory=dict)
     """The state of each `Mixer`."""
+    put_away: Callable[[Tensor], Tensor] = field(default=lambda kept: kept, repr=False)
+    """Keys and values go through it whenever their block is done with them."""
 
     def key_positions(self) -> Tensor | None:
         """Each row's position, with the filler out of sight. None where they simply count up."""
@@ -334,7 +336,7 @@ class Cache:
         if block in self.blocks:
             keys, values = self.blocks[block]
             key, value = torch.cat([keys, key], 2), torch.cat([values, value], 2)
-        self.blocks[block] = key, value
+        self.blocks[block] = self.put_away(key), self.put_away(value)
         return key, value
 
 

@@ -120,15 +120,16 @@ def keep_sequences_apart(model: nn.Module) -> None:
     """Adapt the modules that would take all of a pass's tokens for one sequence."""
     for module in model.modules():
         rope = getattr(module, "rope_type", None)
-        if is_mixer(module) and (name := _cache_argument(module)):
+        if is_mixer(module) and (name := find_cache_argument(module)):
             module.forward = partial(_mix, module, module.forward, name)
-        elif hasattr(module, "attn_temperature_tuning") and (name := _cache_argument(module)):
+        elif hasattr(module, "attn_temperature_tuning") and (name := find_cache_argument(module)):
             module.forward = partial(_at_positions, module.forward, name)
         elif "longrope" in (rope.values() if isinstance(rope, dict) else [rope]):
             module.forward = partial(_rotate_by_length, module, module.forward, threading.Lock())
 
 
-def _cache_argument(module: nn.Module) -> str | None:
+def find_cache_argument(module: nn.Module) -> str | None:
+    """Give the name under which a stock layer takes its cache."""
     names = inspect.signature(module.forward).parameters
     return next((n for n in ("cache", "cache_params", "past_key_values") if n in names), None)
 

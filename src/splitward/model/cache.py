@@ -4,7 +4,8 @@ Prompts are read end to end, with no padding. From then on each sequence gains a
 its keys and values lie in a row of a tensor with room to spare, where they are written in place.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -25,13 +26,15 @@ def slots(cache: Cache) -> int:
 class Caches:
     """The caches of a generation's sequences, each under the number of its row."""
 
-    def __init__(self) -> None:
+    def __init__(self, put_away: Callable[[Tensor], Tensor] | None = None) -> None:
+        """`put_away` is as in `Cache`."""
+        self._new = partial(Cache, put_away=put_away) if put_away else Cache
         self.by_row: dict[int, Cache] = {}
         self._racks: list[_Rack] = []
 
     def next(self, rows: Sequence[int], lengths: Sequence[int], real: Sequence[int] = ()) -> Layout:
         """Give the layout of a pass that adds `lengths[i]` tokens to `rows[i]`, as `Continued`."""
-        caches = [self.by_row.setdefault(row, Cache()) for row in rows]
+        caches = [self.by_row.setdefault(row, self._new()) for row in rows]
         in_step = max(lengths) == 1 and not real
         racked = {row for rack in self._racks for row in rack.rows}
         staying = set(rows) if in_step and racked.issuperset(rows) else set()
@@ -73,9 +76,11 @@ class _Rack:
             cache, last = self._caches[self.rows[place]], len(self.rows) - 1
             for block, pair in self._blocks.items():
                 keys, values = (each[place, None, :, : slots(cache)].clone() for each in pair)
-                cache.blocks[block] = keys, values
-                for each in pair if place < last else ():
-                    each[place] = each[last]
+                cache.blocks[block] = cache.put_away(keys), cache.put_away(values)
+                for each in pair:
+                    if place < last:
+                        each[place] = each[last]
+                    cache.put_away(each)
             self.rows[place] = self.rows[last]
             self.rows.pop()
 
@@ -108,6 +113,7 @@ class _Rack:
         heads = keys.shape[1] if rule.sinks is None else query.shape[1]
         asked = query[places].unflatten(1, (heads, -1))
         output[places] = rule.attend(asked, keys, values, self._masks[reach]).flatten(1, 2)
+        self._blocks[rule.block] = list(map(self._caches[self.rows[0]].put_away, pair))
 
     def _with_room(self, block: int, *like: Tensor) -> list[Tensor]:
         old, count = self._blocks.get(block), len(self.rows)

@@ -160,25 +160,6 @@ class Skeleton:
         experts = getattr(config, "num_experts_per_tok", getattr(config, "top_k_experts", 1)) or 1
         return experts if len(shape) == 3 and shape[1] > 1 else 1
 
-    def scores(self, tokens: int, compute: Compute) -> int:
-        """About the bytes that attention's scores take in one block, where no kernel hides them."""
-        config = self.checkpoint.config
-        unfused = getattr(config, "attn_logit_softcapping", None) or any(
-            name.endswith(".sinks") for name in self.shapes
-        )
-        slow = compute.dtype == torch.bfloat16 and not compute.is_accelerator
-        side = min(tokens, 1024 if unfused else 768 if slow else 0)
-        pairs = side * max(side, tokens // 8)
-        return 5 * int(getattr(config, "num_attention_heads", 1)) * pairs * compute.dtype.itemsize
-
-    def cached_numbers(self) -> int:
-        """About how many numbers the keys and values of one token are, in all blocks."""
-        config = self.checkpoint.config
-        heads = getattr(config, "num_attention_heads", 1)
-        own = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
-        shared = getattr(config, "num_key_value_heads", None) or heads
-        return int(2 * self.checkpoint.blocks * shared * (own or self.checkpoint.width // heads))
-
     def feed_forward(self, index: int) -> str | None:
         """The path of a block's dense feed-forward layer, which works on each token by itself."""
         path = f"{self.blocks_path}.{index}"

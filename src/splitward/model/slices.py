@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint as recomputed
 
 from splitward.model.attention import Layout, Packed
 from splitward.model.blocks import DESCRIBING, IMPLEMENTATION, Reach, Visit, keep_sequences_apart
+from splitward.model.cache import Caches
 from splitward.model.checkpoint import Checkpoint
 from splitward.model.comparison import require_faithful
 from splitward.model.compute import Compute, copy_to_device
@@ -171,6 +172,10 @@ class Slice(nn.Module):
     def block(self, index: int) -> nn.Module:
         """The block of this number in the whole model."""
         return self.model.get_submodule(f"{self.blocks_path}.{index}")
+
+    def new_caches(self) -> Caches:
+        """Make the key-value caches of a generation through these blocks."""
+        return Caches()
 
     def embed(self, ids: Tensor) -> Tensor:
         """[tokens] to the [tokens, width] input of a head, before positions are added."""

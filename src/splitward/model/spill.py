@@ -1,5 +1,8 @@
 """Tensors that are put aside for later: in memory while there is room, and then in a file."""
 
+import ctypes
+import mmap
+import os
 import shutil
 import tempfile
 import weakref
@@ -82,3 +85,24 @@ class Spill:
     def _release(self, start: int, size: int) -> None:
         self._vacant[size].append(start)
         self._count -= 1
+
+
+def page_out(tensor: Tensor, folder: Path | None) -> Tensor:
+    """Give this CPU tensor as one that lies in a file like `Spill`'s, and takes no memory for now.
+
+    It can be read and written as before. What is touched takes memory until the next call.
+    """
+    if tensor.untyped_storage().filename is None:
+        handle, name = tempfile.mkstemp(dir=folder)
+        with os.fdopen(handle, "wb") as file:
+            try:
+                mapped = torch.from_file(name, shared=True, size=tensor.numel(), dtype=tensor.dtype)
+            finally:
+                Path(name).unlink()
+            # Through the mapping, a full disk would end the process with no message.
+            file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+        return mapped.view(tensor.shape)
+    storage = tensor.untyped_storage()
+    pages = ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(storage.nbytes())
+    ctypes.CDLL(None).madvise(*pages, mmap.MADV_DONTNEED)
+    return tensor

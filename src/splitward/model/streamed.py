@@ -15,13 +15,14 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint as recomputed
 
+from splitward.model.cache import Caches
 from splitward.model.checkpoint import Checkpoint
 from splitward.model.compute import Compute, Workers
 from splitward.model.host import peak_memory
 from splitward.model.rows import StoredTensor, locate_tensors
 from splitward.model.skeleton import Skeleton
 from splitward.model.slices import Slice
-from splitward.model.spill import Spill
+from splitward.model.spill import Spill, page_out
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +52,8 @@ class Allowance:
     """A pass of up to this many tokens may keep all that it computes for its backward pass."""
     answer_tokens: int | None = None
     """The most tokens of a batch of prompts and their answers. None for no limit."""
+    pages_caches: bool = False
+    """Whether keys and values lie in files, and are in memory only while their block runs."""
 
 
 class Stream:
@@ -246,6 +249,10 @@ class StreamedSlice(Slice):
             return linear(states, stream.output, module.bias)
         product: Tensor = _StreamedProduct.apply(states, module.bias, table, self.compute)  # type: ignore[no-untyped-call]
         return product
+
+    def new_caches(self) -> Caches:
+        paged = self.stream.allowance.pages_caches
+        return Caches(partial(page_out, folder=self.stream.folder) if paged else None)
 
     def _rows_at_once(self) -> int:
         usual = super()._rows_at_once()

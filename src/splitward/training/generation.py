@@ -13,7 +13,6 @@ from transformers import RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, Top
 from splitward.data.batches import FILLER, pack
 from splitward.data.example import Example, Part
 from splitward.errors import InputError
-from splitward.model.cache import Caches
 from splitward.model.openings import sharing
 from splitward.protections.base import Crossing
 from splitward.secret import digest
@@ -126,7 +125,7 @@ def generate_tokens(
         live = {row: _extended(Example((), (), ()), shape.pad(live[row]).ids[0]) for row in live}
         rounds = min(shape.tokens + max_new_tokens, room) - 1
     allowed = [min(max_new_tokens, room - len(prompt)) for prompt in prompts]
-    head_caches, tail_caches = Caches(), Caches()
+    head_caches, tail_caches = model.head.new_caches(), model.tail.new_caches()
     sent = [0] * len(prompts)
     draws = [len(prompts) + row if place is None else place for row, place in enumerate(places)]
     # Of the whole prompts, or two that open alike would be seen to when they cross token by token.

@@ -17,6 +17,7 @@ from splitward.model.openings import COPIES_PER_TOKEN
 from splitward.model.quantised import bytes_saved
 from splitward.model.skeleton import Skeleton
 from splitward.model.streamed import FEED_FORWARD_ROWS, TABLE_PIECE_BYTES, Allowance
+from splitward.model.working import MIXER_TOKENS, cached_numbers, mixer_bytes, score_bytes
 from splitward.settings import Cut, TrainSettings
 from splitward.training.sweep import MOST_TOKENS
 from splitward.training.trunk import HELD_IN_MAIN_MEMORY
@@ -121,12 +122,13 @@ class Footprint:
         """The trained weights, their float32 copy and gradient, and AdamW's two moments."""
 
         blocks = [range(index, index + 1) for index in every]
-        self._token = self._size * max(map(skeleton.activations, blocks)) + 4 * self._row
+        self._mixing = mixing = mixer_bytes(skeleton)
+        self._token = self._size * max(map(skeleton.activations, blocks)) + 4 * self._row + mixing
         narrow = (skeleton.activations(each, divided=True) for each in blocks)
-        self._divided_token = self._size * max(narrow) + 4 * self._row
-        self._graph_token = self._size * skeleton.activations(trained)
-        self._cache_token = self._size * skeleton.cached_numbers()
-        self._scores = skeleton.scores
+        self._divided_token = max(self._size * max(narrow), 12 * self._row) + 2 * self._row + mixing
+        self._graph_token = self._size * skeleton.activations(trained) + mixing * len(trained)
+        self._cache_token = self._size * cached_numbers(skeleton)
+        self._skeleton = skeleton
         self._uncounted = _UNCOUNTED + _EACH_THREAD * torch.get_num_threads()
         self._uncounted += _BFLOAT16_KERNELS * (compute.dtype == torch.bfloat16)
 
@@ -147,7 +149,7 @@ class Footprint:
         kept = (cut.head + cut.tail) * self._token + checkpoint.blocks * self._row
         running = tokens * kept * work.trains + self._block_pass(tokens, work)
         rows = min(tokens, rows_at_once(self._vocabulary, checkpoint.width))
-        running += self._logits(rows) + self._caches(work.answer_tokens[0])
+        running += self._logits(rows)
         return self._weights - saved + self.state + max(running, self._saving(work))
 
     def held_activations(self, work: Demand) -> int:
@@ -171,21 +173,24 @@ class Footprint:
             return granted
 
         first, batch = work.answer_tokens
-        caches = grant(self._caches(batch - first), 0.9)
+        held_caches = self._caches(batch, paged=False) - self._caches(first)
+        paged = not self.compute.is_accelerator and held_caches > 0.9 * spare
+        caches = grant(self._caches(batch - first) if paged else held_caches, 0.9)
         mapped = _SMALLEST_MAPPED + grant(HEAP_TENSORS * _LARGEST_MAPPED, 0.5) // HEAP_TENSORS
         block, tokens = max(self._blocks) + self._reading, self._pass_tokens(work)
         # To an accelerator, a copy would wait for the block that runs.
         ahead = not self.compute.is_accelerator and spare >= block and bool(grant(block))
         running = self._least_running(work) - self._caches(first)
         working = running - block + grant(self._block_pass(tokens, work) + block - running, 0.5)
-        undivided = (working - self._scores(tokens, self.compute)) // self._token
+        undivided = (working - self._unfused(tokens)) // self._token
         for_logits = working + block - self._logits(0) - 4 * tokens * self._row
         allowance = Allowance(
             reads_ahead=ahead,
             undivided_tokens=None if undivided >= tokens else max(FEED_FORWARD_ROWS, undivided),
             merged_tokens=max(1, undivided * self._token // (self._token + _COPIED * self._row)),
             logit_rows=for_logits // (_LOGIT_COPIES * 4 * self._vocabulary),
-            answer_tokens=first + caches // self._caches(1),
+            answer_tokens=(self._caches(first) + caches) // self._caches(1, paged=paged),
+            pages_caches=paged,
         )
         step = max(tokens, min(MOST_TOKENS, self._settings.records_per_step * work.longest))
         inputs = self._row * (step * (len(self._every) + 2) if work.trains else 2 * MOST_TOKENS)
@@ -207,8 +212,9 @@ class Footprint:
         tokens = self._pass_tokens(work)
         running = self._block_pass(tokens, work)
         if work.swept or not work.trains:
-            divided = tokens * self._divided_token + FEED_FORWARD_ROWS * self._token
-            running = min(running, divided + self._scores(tokens, self.compute))
+            wide = max(0, self._token - self._divided_token)
+            divided = tokens * self._divided_token + FEED_FORWARD_ROWS * wide
+            running = min(running, divided + self._unfused(tokens))
         logits = self._logits(_FEWEST_LOGIT_ROWS) + 4 * tokens * self._row
         peak = max(max(self._blocks) + self._reading + running, logits)
         return peak + self._caches(work.answer_tokens[0])
@@ -220,14 +226,20 @@ class Footprint:
     def _block_pass(self, tokens: int, work: Demand) -> int:
         # Other micro-batches wait at each cut, with what their protections have made of them.
         waiting = 0 if work.swept else 16 * self._row
-        return tokens * (self._token + waiting) + self._scores(tokens, self.compute)
+        return tokens * (self._token + waiting) + self._unfused(tokens)
 
     def _logits(self, rows: int) -> int:
         return _LOGIT_COPIES * 4 * rows * self._vocabulary + 3 * TABLE_PIECE_BYTES
 
-    def _caches(self, tokens: int) -> int:
+    def _caches(self, tokens: int, *, paged: bool = True) -> int:
         """Keys and values have room to grow and padding, and a batch's prompts run together."""
+        if paged and not self.compute.is_accelerator:
+            return tokens * max(6 * self._cache_token // len(self._every), self._divided_token)
         return tokens * (3 * self._cache_token + self._divided_token)
+
+    def _unfused(self, tokens: int) -> int:
+        """Attention's scores, and the padding of a sequence in a state-space layer."""
+        return score_bytes(self._skeleton, self.compute, tokens) + MIXER_TOKENS * self._mixing
 
     def _saving(self, work: Demand) -> int:
         """Between steps: a checkpoint's copy of the state, and the best state so far, twice.

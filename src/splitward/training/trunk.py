@@ -72,9 +72,11 @@ class Trunk(Protocol):
 class Layouts:
     """The layout of each pass, within the limits on tokens, and the caches of generation."""
 
-    def __init__(self, limits: Limits, max_positions: int) -> None:
+    def __init__(
+        self, limits: Limits, max_positions: int, new_caches: Callable[[], Caches] = Caches
+    ) -> None:
         self._limits, self._max_positions = limits, max_positions
-        self._caches = Caches()
+        self._new_caches, self._caches = new_caches, new_caches()
 
     def next(self, request: Forward) -> Layout:
         """Give the layout of this pass. In generation it continues the caches of its rows."""
@@ -86,7 +88,7 @@ class Layouts:
         if any(real > sent for real, sent in zip(request.real, request.lengths, strict=False)):
             raise ProtocolError("a prompt cannot be longer than its padding")
         if request.restart:
-            self._caches = Caches()
+            self._caches = self._new_caches()
         caches = [self._caches.by_row.get(row, Cache()) for row in request.rows]
         held = sum(map(slots, self._caches.by_row.values()))
         self._require_tokens(
@@ -142,7 +144,7 @@ class LocalTrunk:
         self.optimiser = Optimiser({})
         if tuning:
             self.optimiser = Optimiser(make_trainable(tuning, blocks), tuning.weight_decay)
-        self.layouts = Layouts(limits, blocks.checkpoint.max_positions)
+        self.layouts = Layouts(limits, blocks.checkpoint.max_positions, blocks.new_caches)
         self._entry = None if entry is None else entry.to(blocks.compute.device)
         self._parts: dict[tuple[int, int], _OpenPart] = {}
         self._running: list[Future[Any]] = []
