@@ -123,9 +123,12 @@ class Footprint:
 
         blocks = [range(index, index + 1) for index in every]
         self._mixing = mixing = mixer_bytes(skeleton)
-        self._token = self._size * max(map(skeleton.activations, blocks)) + 4 * self._row + mixing
+        # Each norm keeps two rows. Most blocks have two, which `activations` covers.
+        norms = sum("norm" in name and name.endswith(".weight") for name in inner) // len(every)
+        others = mixing + 2 * max(0, norms - 2) * 4 * checkpoint.width
+        self._token = self._size * max(map(skeleton.activations, blocks)) + 4 * self._row + others
         narrow = (skeleton.activations(each, divided=True) for each in blocks)
-        self._divided_token = max(self._size * max(narrow), 12 * self._row) + 2 * self._row + mixing
+        self._divided_token = max(self._size * max(narrow), 12 * self._row) + 2 * self._row + others
         self._graph_token = self._size * skeleton.activations(trained) + mixing * len(trained)
         self._cache_token = self._size * cached_numbers(skeleton)
         self._skeleton = skeleton
