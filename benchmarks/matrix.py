@@ -18,7 +18,7 @@ from statistics import fmean
 import torch
 
 from benchmarks.cases import EVERY_WINDOW, SLOW, Case, Experiment
-from splitward.attacks.forward.relearn import Relearn
+from splitward.attacks.forward.decipher import Decipher
 from splitward.attacks.knowledge import Knowledge
 from splitward.attacks.rehearsal import own_ends, sent_states
 from splitward.auditing.attack import choose_windows
@@ -102,7 +102,7 @@ def experiment_for(arguments, seed, **changes):
 
 def fitting(case, attacks):
     """Each attack's result. `relearn` is slow, and has nothing to learn of a public head."""
-    learns = Relearn.by_default(case.trial.protections)
+    learns = Decipher.by_default(case.trial.protections)
     return [case.attacked(name) if learns or name != "relearn" else None for name in attacks]
 
 

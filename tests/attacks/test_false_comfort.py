@@ -45,7 +45,7 @@ def test_only_an_attack_that_refits_the_head_counts_against_nopeek_and_one_is_ru
         for attack in default_attacks(specs)
         if attack.method.channel == Channel.FORWARD and attack.method.adapts_to(specs[0])
     ]
-    assert "relearn" in adapted
+    assert "decipher" in adapted
     assert "decode" not in adapted
 
 

@@ -90,6 +90,8 @@ class Attack(Method, ABC):
 
     view: ServerView
     """What `fit` was given."""
+    doubt: str = ""
+    """Set by an attack that knows its failure on this view to be no evidence of safety: why."""
 
     def __init__(self, options: Strict | None = None) -> None:
         self.options = self.Options() if options is None else options

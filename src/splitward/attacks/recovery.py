@@ -38,6 +38,7 @@ class Outcome:
     reason: str = ""
     fit_seconds: float = 0.0
     attack_seconds: float = 0.0
+    doubt: str = ""
 
 
 def describe_error(error: Exception) -> str:
@@ -88,7 +89,7 @@ def run_attack(
         return Outcome("not_applicable", reason=str(error))
     except Exception as error:
         return Outcome("failed", reason=describe_error(error))
-    return Outcome("measured", guesses, "", fitted - started, finished - fitted)
+    return Outcome("measured", guesses, "", fitted - started, finished - fitted, attack.doubt)
 
 
 @dataclass(frozen=True)

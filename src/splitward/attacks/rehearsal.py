@@ -220,7 +220,8 @@ def auxiliary_examples(knowledge: Knowledge, count: int) -> Sequence[Example]:
     if not knowledge.auxiliary:
         if checkpoint.is_encoder:
             raise NotApplicable("an encoder writes no text to learn from; give some with --aux")
-        rows = knowledge.fitted(("sampled text", count), lambda: _sample(knowledge, count))
+        key = f"sampled text {count} {knowledge.seed}"
+        rows = knowledge.stored(key, lambda: {"rows": _sample(knowledge, count)})["rows"]
         return [as_example(row) for row in rows.tolist()]
     texts = random.Random(knowledge.seed).sample(
         knowledge.auxiliary, min(count, len(knowledge.auxiliary))

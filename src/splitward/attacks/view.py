@@ -1,11 +1,11 @@
 """All that an attack is given: what a server saw of a run, and what is public."""
 
 import pkgutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -72,6 +72,8 @@ class ServerView:
         self.knowledge, self.cut, self.protections = knowledge, cut, protections
         self.transcripts, self.oracle = transcripts, oracle
         self.scheme = scheme_of(protections).kind
+        self.shared: dict[Hashable, Any] = {}
+        """What one attack has worked out from this view, for another to build on."""
 
     @property
     def transcript(self) -> Transcript:

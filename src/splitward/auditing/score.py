@@ -396,6 +396,7 @@ def score_attack(run: AttackRun, target: Target, references: References) -> Scor
         status=outcome.status,
         reason=outcome.reason or None,
         adapted=all(map(method.adapts_to, target.view.protections)),
+        doubt=outcome.doubt or None,
         spot_check=run.spot_check,
         pools=method.pools,
         source=method.source,

@@ -208,6 +208,12 @@ def _unchecked_channels(trial: TrialScores, control: TrialScores) -> Iterator[Re
                 "server that knows the protection would adapt.",
                 remedy="Run an attack that is; `splitward methods` lists them.",
             )
+        elif all(attack.doubt for attack in adapted):
+            yield Reason(
+                why=f"The {adapted[0].name} attack shows nothing about the {channel} channel: "
+                f"{adapted[0].doubt}.",
+                remedy="Write an attack for this protection, or take it that the text can be read.",
+            )
         controls = [c for attack in adapted or ran for c in _in_control(attack, control)]
         yield from _failed_control(controls, f"with no protection, on the {channel} channel")
 

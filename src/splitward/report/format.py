@@ -96,6 +96,8 @@ class AttackResult(Section):
     status: Status
     reason: str | None = None
     adapted: bool = False
+    doubt: str | None = None
+    """Why, by the attack's own check, its failure to read a record shows nothing."""
     spot_check: bool = False
     """A slow attack that took on a few sequences. It can show a leak, but cannot bound one."""
     pools: bool = False

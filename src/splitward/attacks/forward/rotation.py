@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from splitward.attacks.base import NotApplicable
+from splitward.attacks.forward.decipher import Decipher
 from splitward.attacks.forward.decode import Decode
 from splitward.attacks.rehearsal import head_states, states_after, template, whole_model
 from splitward.attacks.sequences import SequenceBatch
@@ -60,11 +61,12 @@ class Align(Decode):
 
     name = "align"
     summary = (
-        "Names the first words of the run's first sequences from the distances between their "
-        "states, reads on by dot products, solves for the rotation, and decodes. It uses no "
-        "paired examples, no auxiliary text and no server weights."
+        "Names frequent tokens as decipher does, by how their states cluster. In a short run it "
+        "names the first words from the distances between their states, and reads on by dot "
+        "products. It then solves for the rotation, and decodes. It uses no paired examples, no "
+        "gradient, no auxiliary text and no server weights."
     )
-    departures = ("It needs the start of the run, where the head is still the public one.",)
+    departures = ("Under 2,000 tokens, it needs the start of a run whose records have a template.",)
     schemes = frozenset({"split"})
     undoes = frozenset({"rotate"})
 
@@ -77,14 +79,10 @@ class Align(Decode):
         if head.checkpoint.is_encoder:
             raise NotApplicable("it reads from left to right, and an encoder's states look ahead")
         super().fit(view)
-        opening = view.batch(view.sequences[:_OPENINGS])
-        sequences = opening.sent.split(opening.lengths)
-        words, model = self._first_words(sequences), whole_model(view.knowledge)
-        pairs = more_pairs(head, model, self._probe, sequences[:_SCOUTS], words)
-        if len(pairs.ids) < len(words.ids) + _SCOUTS:
-            raise NotApplicable("the first states sent are not the public head's, only turned")
+        frequent = self._frequent_tokens()
+        pairs = frequent or self._first_sequences()
         self._alignment = Alignment(pairs, self._probe)
-        for size in _ROUNDS:
+        for size in _ROUNDS[:1] if frequent else _ROUNDS:
             early = next(view.batches(view.sequences, size * head.checkpoint.width))
             search = self.search(self.states(early), early.lengths, sweeps=1)
             sure = search.confidence() > _SURE
@@ -93,6 +91,27 @@ class Align(Decode):
 
     def states(self, batch: SequenceBatch) -> Tensor:
         return self._alignment(batch.sent)
+
+    def _frequent_tokens(self) -> Pairs | None:
+        reader, opening = Decipher(Decipher.Options(start="frequencies")), self.view.sequences[:1]
+        reader.fit(self.view)
+        pool = reader.footholds.pool(opening)
+        found = reader.read_pool(opening, pool)
+        if not found.has_foothold:
+            return None
+        ids, trust = found.reading
+        # First states all lie far out in one direction, which any first token shows.
+        sure = (trust > _SURE) | (pool.positions == 0)
+        return Pairs(pool.sent[sure], reader.own_states(ids, pool)[sure], ids[sure])
+
+    def _first_sequences(self) -> Pairs:
+        opening = self.view.batch(self.view.sequences[:_OPENINGS])
+        sequences = opening.sent.split(opening.lengths)
+        words, model = self._first_words(sequences), whole_model(self.view.knowledge)
+        pairs = more_pairs(self._head, model, self._probe, sequences[:_SCOUTS], words)
+        if len(pairs.ids) < len(words.ids) + _SCOUTS:
+            raise NotApplicable("the states sent are not the public head's, only turned")
+        return pairs
 
     def _first_words(self, sequences: Sequence[Tensor]) -> Pairs:
         """Sequences that begin alike share one table of every state that could come next."""

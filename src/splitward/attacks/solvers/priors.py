@@ -22,6 +22,13 @@ def by_rank(vocabulary: int, device: torch.device) -> Tensor:
     return weights / weights.sum()
 
 
+def frequencies(ids: Tensor, vocabulary: int) -> Tensor:
+    """[vocabulary] probabilities, from the tokens that some guesses repeat and Zipf's law."""
+    repeats = (ids.bincount(minlength=vocabulary) - 1).clamp_min(0)
+    unseen = len(ids) - repeats.sum() + 1
+    return (repeats + unseen * by_rank(vocabulary, ids.device)) / (len(ids) + 1)
+
+
 @dataclass(frozen=True)
 class Forecast:
     """A language model's likeliest tokens for each place, given the places before it."""
@@ -76,9 +83,7 @@ class Prior:
         self._trust = (
             torch.ones_like(ids) if trust is None else trust.roll(1).masked_fill(positions == 0, 1)
         )
-        repeats = (ids.bincount(minlength=vocabulary) - 1).clamp_min(0)
-        unseen = len(ids) - repeats.sum() + 1
-        self.frequency = (repeats + unseen * by_rank(vocabulary, ids.device)) / (len(ids) + 1)
+        self.frequency = frequencies(ids, vocabulary)
         self._contexts, context = [], torch.zeros_like(ids)
         for back in range(1, _CONTEXTS[-1] + 1):
             context = context * _HASH + torch.where(positions >= back, ids.roll(back), -1)

@@ -1,0 +1,172 @@
+"""Name states with no pairs at all, as one breaks a substitution cipher.
+
+The states of a frequent token lie together. Those clusters are matched with the tokens of the
+attacker's own text by their frequencies, by their likenesses to each other and by what comes before
+and after them. That fixes a few directions of the map, and nearest neighbours extend it.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from splitward.attacks.solvers.budget import check_budget
+from splitward.attacks.solvers.linear import TINY, ridge
+from splitward.attacks.solvers.translation import Reading, whitening
+
+LEAST_TOKENS = 2000
+"""With fewer, too few tokens recur to form clusters."""
+_FLOOR = 10
+"""Only the strongest directions are evened out. Full whitening would drown frequent tokens."""
+_SEEDS, _NEAREST = 1200, 8
+_MEMBER, _SAME_CLUSTER = 0.4, 0.6
+"""Cosines with a cluster's centre."""
+_LEAST_MEMBERS = 4
+_CLUSTERS, _CANDIDATES = 150, 300
+_RECENT = 16
+_WAVES = 6
+_CONTEXT_WEIGHT, _FREQUENCY_WEIGHT = 0.3, 0.03
+_SHARES_OF_WIDTH = (1 / 24, 1 / 16, 1 / 12, 1 / 8, 1 / 6, 1 / 4, 1 / 3)
+_ROWS_A_ROUND = 3000
+
+
+class _Cloud(NamedTuple):
+    """States but for first ones, as centred unit rows, and their commonest clusters."""
+
+    points: Tensor
+    centres: Tensor
+    frequencies: Tensor
+    likenesses: Tensor
+    """[relations, clusters, clusters]: among centres, and the means of their neighbours."""
+
+
+def name_by_frequency(
+    observed: Tensor, positions: Tensor, own: Tensor, own_positions: Tensor, own_ids: Tensor
+) -> Reading:
+    """Give each observed state the token of one of `own`, the attacker's states for other text."""
+    later, own_later = positions > 0, own_positions > 0
+    rows, own_ids = _without_position(observed[later], positions[later]), own_ids[own_later]
+    seen = _describe(rows, positions[later], _cluster(rows, positions[later]), _CLUSTERS)
+    reading = Reading.blank(positions)
+    if len(seen.centres) < _LEAST_MEMBERS:
+        return reading
+    own = _without_position(own[own_later], own_positions[own_later])
+    known = _describe(own, own_positions[own_later], own_ids, _CANDIDATES)
+    match = seen.frequencies.sqrt()[:, None] * _match(seen, known)
+    cross = seen.centres.T @ match @ known.centres
+    generator = torch.Generator().manual_seed(0)
+    for share in _SHARES_OF_WIDTH:
+        # Fresh rows each round, or the map would only confirm the matches that it was made from.
+        some = seen.points[torch.randperm(len(rows), generator=generator)[:_ROWS_A_ROUND]]
+        nearest, closeness = _nearest(some, known.points, cross, share)
+        weights = closeness / own_ids[nearest].bincount()[own_ids[nearest]].sqrt()
+        found = some.T @ (weights[:, None] * known.points[nearest])
+        cross = found / (found.norm() + TINY) + cross / cross.norm() / 2
+    nearest, closeness = _nearest(seen.points, known.points, cross, _SHARES_OF_WIDTH[-1])
+    reading.ids[later] = own_ids[nearest]
+    reading.trust[later] = closeness / (closeness.max() + TINY)
+    return reading
+
+
+def _without_position(states: Tensor, positions: Tensor) -> Tensor:
+    """Centre states on a smooth function of their position."""
+    waves = torch.pi * torch.arange(_WAVES, device=states.device)
+    scales = positions.log1p() / positions.max().log1p(), positions / positions.max()
+    basis = torch.cat([(scale[:, None] * waves).cos() for scale in scales], 1)
+    return states - basis @ ridge(basis, states, 1e-6)
+
+
+def _means(rows: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean row and the size of each cluster, commonest first. A label of -1 is no cluster."""
+    rows, labels = rows[labels >= 0], labels[labels >= 0].unique(return_inverse=True)[1]
+    sizes = labels.bincount()
+    sums = rows.new_zeros(len(sizes), rows.shape[1]).index_add_(0, labels, rows)
+    order = sizes.argsort(descending=True, stable=True)[: int((sizes >= _LEAST_MEMBERS).sum())]
+    return sums[order] / sizes[order, None], sizes[order]
+
+
+def _cluster(rows: Tensor, positions: Tensor) -> Tensor:
+    """Each row's cluster, or -1."""
+    # A state also carries its sequence's subject, which its recent neighbours share.
+    sums, back = rows.cumsum(0), (positions - 1).clamp_max(_RECENT)
+    before = torch.arange(len(rows), device=rows.device) - 1
+    recent = (sums[before] - sums[(before - back).clamp_min(0)]) * (back > 0)[:, None]
+    recent /= back[:, None] + 4
+    rows = rows - recent * (recent * rows).sum() / (recent.square().sum() + TINY)
+    points = normalize(rows @ whitening(rows[::3], _FLOOR))
+    seeds = points[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[:_SEEDS]]
+    centres = normalize(points[(seeds @ points.T).topk(_NEAREST).indices].sum(1))
+    for _ in range(4):
+        check_budget()
+        alike = (centres @ centres.T > _SAME_CLUSTER).cpu()
+        kept, covered = [], torch.zeros_like(alike[0])
+        for index in alike.sum(1).argsort(descending=True, stable=True).tolist():
+            if not covered[index]:
+                kept.append(index)
+                covered |= alike[index]
+        cosines, labels = (points @ normalize(alike[kept].to(points) @ centres).T).max(1)
+        labels[cosines < _MEMBER] = -1
+        if not len(centres := normalize(_means(points, labels)[0])):
+            break
+    result: Tensor = labels
+    return result
+
+
+def _describe(rows: Tensor, positions: Tensor, labels: Tensor, count: int) -> _Cloud:
+    # Each kind of token has one say in the whitening, which makes it much the same for any text.
+    weights = (1 / (labels + 1).bincount()[labels + 1]).masked_fill(labels < 0, 1)
+    rows = rows - weights @ rows / weights.sum()
+    points = normalize(rows @ whitening(rows * weights.sqrt()[:, None], _FLOOR))
+    points -= points.mean(0)
+    centres, sizes = (each[:count] for each in _means(points, labels))
+    here = normalize(centres - centres.mean(0))
+    after, before = (
+        normalize(_means(points.roll(-step, 0) * joined[:, None], labels)[0][:count])
+        for step, joined in ((1, positions.roll(-1) > positions), (-1, positions > 1))
+    )
+    pairs = (here, here), (after, after), (before, before), (here, after), (here, before)
+    others = 1 - torch.eye(len(centres), device=rows.device)
+    likenesses = torch.stack([left @ right.T for left, right in pairs]) * others
+    likenesses -= likenesses.mean((1, 2), keepdim=True)
+    likenesses = (likenesses / (likenesses.std((1, 2), keepdim=True) + TINY)).asinh() * others
+    likenesses[1:] *= _CONTEXT_WEIGHT**0.5
+    return _Cloud(points, centres, sizes / len(rows), likenesses / (1 + 4 * _CONTEXT_WEIGHT) ** 0.5)
+
+
+def _match(seen: _Cloud, known: _Cloud) -> Tensor:
+    """[clusters, tokens] chances, by annealed Gromov-Wasserstein transport.
+
+    A token's total is held only loosely, since the two texts differ.
+    """
+    rows, columns = (normalize(each.frequencies.sqrt(), 1, 0) for each in (seen, known))
+    left, right = seen.likenesses, known.likenesses
+    unlike = _FREQUENCY_WEIGHT * (seen.frequencies[:, None] / known.frequencies).log().square()
+    chances = columns.expand(len(rows), -1)
+    for temperature in torch.logspace(-1, -2, 60).tolist():
+        plan = rows[:, None] * chances
+        costs = unlike + right.square().sum(0) @ plan.sum(0) - 2 * (left @ plan @ right.mT).sum(0)
+        scores, pull = columns.log() - costs / temperature, torch.zeros_like(columns)
+        for _ in range(6):
+            totals = ((scores + pull).log_softmax(1) + rows.log()[:, None]).logsumexp(0)
+            pull = 0.7 * (pull + columns.log() - totals)
+        chances = (scores + pull).softmax(1)
+    return chances
+
+
+def _nearest(points: Tensor, own: Tensor, cross: Tensor, share: float) -> tuple[Tensor, Tensor]:
+    """Each point's nearest row of `own` in the strongest directions of the map, and how near.
+
+    The farthest points are mostly of tokens that the attacker's text lacks, and get 0.
+    """
+    left, _, right = torch.linalg.svd(cross)
+    kept = max(4, round(share * len(cross)))
+    own, found = normalize(own @ right[:kept].T), []
+    for some in normalize(points @ left[:, :kept]).tensor_split(-(-len(points) // _ROWS_A_ROUND)):
+        check_budget()
+        cosines = some @ own.T
+        # Some rows are near to everything.
+        nearest = (cosines - cosines.amax(0) / 2).argmax(1)
+        found.append((nearest, cosines.gather(1, nearest[:, None])[:, 0]))
+    nearest, closeness = map(torch.cat, zip(*found, strict=True))
+    return nearest, (closeness - closeness.quantile(0.3)).clamp_min(0)
