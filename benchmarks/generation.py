@@ -3,8 +3,8 @@
 Usage: python -m benchmarks.generation RUN DATA [--prompts 100] [--new-tokens 24]
 
 Stock Transformers gets its best case: the merged model, with no adapter to compute, and prompts
-sorted by length so that its batches have the least padding. Each time is the CPU time of this
-process from loading to the last answer, and the least of `--repeats`.
+sorted by length so that its batches have the least padding. Each time is from loading to the
+last answer, and the least of `--repeats`.
 """
 
 import argparse
@@ -61,8 +61,6 @@ def main(arguments=None):
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     flags = parser.parse_args(arguments)
     prompts = [record.texts[-1] for _, record in islice(read_prompts(flags.data), flags.prompts)]
-    # A CPU's time is not changed by other programs. A GPU's work is seen only on the clock.
-    clock = time.process_time if flags.device == "cpu" else time.perf_counter
     with TemporaryDirectory() as name:
         merged = splitward.export(flags.run, Path(name, "merged"), merged=True, dtype=flags.dtype)
         cases = {"splitward": lambda some: ours(Path(name), some, flags)}
@@ -73,9 +71,9 @@ def main(arguments=None):
         seconds, answers = dict.fromkeys(cases, float("inf")), {}
         for _ in range(flags.repeats):
             for label, case in cases.items():
-                started = clock()
+                started = time.perf_counter()
                 answers[label] = case(prompts)
-                seconds[label] = min(seconds[label], clock() - started)
+                seconds[label] = min(seconds[label], time.perf_counter() - started)
     print("| Case | Seconds | Against splitward | Same answers |\n|---|---|---|---|")
     for label, taken in seconds.items():
         same = sum(map(str.__eq__, answers[label], answers["splitward"]))

@@ -199,3 +199,20 @@ def test_under_padding_the_batches_show_no_length(fit, tmp_path, remote, monkeyp
 def test_to_a_run_on_conversations_a_text_column_is_a_users_message(run, tmp_path):
     splitward.generate_file(run, write(tmp_path / "in.jsonl", [{"text": "Two?"}]), tmp_path / "out")
     assert read(tmp_path / "out")[0]["answer"] == ask(run, "Two?", max_new_tokens=128)
+
+
+@pytest.mark.parametrize(("caches", "batches"), [(2**31, [40]), (1, [32, 40])])
+def test_a_cpu_takes_more_prompts_while_their_caches_are_small(
+    caches, batches, fit, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("splitward.client.answering._SMALL_CACHES", caches)
+    fit(settings={"steps": 1})
+    data, done = write(tmp_path / "in.jsonl", [{"prompt": "a"}] * 40), []
+    splitward.generate_file(
+        tmp_path / "run",
+        data,
+        tmp_path / "out.jsonl",
+        sampling=splitward.Sampling(max_new_tokens=1),
+        progress=lambda count, _: done.append(count),
+    )
+    assert done == batches

@@ -28,7 +28,7 @@ from splitward.terminal import plural
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="The folder that `train` wrote.")]
 RunDtype = Annotated[DtypeChoice | None, typer.Option(help="By default, the run's.")]
 BatchSize = Annotated[
-    int | None, typer.Option(min=1, help="The most prompts at once: 32, or 128 on a GPU.")
+    int | None, typer.Option(min=1, help="The most prompts at once. By default 32 to 128.")
 ]
 Memory = Annotated[float | None, typer.Option(metavar="GIB", help=MEMORY_HELP)]
 ForInference = Annotated[

@@ -33,7 +33,9 @@ from splitward.wire.connection import Connection
 T = TypeVar("T")
 
 # The most prompts and tokens in a batch. A server's caches take 32,768 tokens by default.
-_ON_A_CPU, _ON_A_GPU = (32, 16384), (128, 32768)
+_ON_A_CPU, _ON_A_GPU = (128, 16384), (128, 32768)
+# A CPU gains from more rows too, but main memory is shared. Past these, the caches must stay small.
+_LEAST_ROWS, _SMALL_CACHES = 32, 2**31
 _CONTEXT = 8
 
 
@@ -169,9 +171,13 @@ class Answerer:
         if stream := self.session.stream:
             most = min(most, stream.allowance.answer_tokens or most)
             size = min(size or rows, stream.allowance.logit_rows or rows)
+        checkpoint, compute = self.session.checkpoint, self.session.compute
+        each_token = 2 * checkpoint.blocks * checkpoint.width * compute.dtype.itemsize
+        few = most if size or compute.is_accelerator else min(most, _SMALL_CACHES // each_token)
         for index, prompt in enumerate(prompts):
             longest = self._answer_tokens(prompt, new_tokens)
-            if index > start and (index - start == (size or rows) or tokens + longest > most):
+            room = most if index - start < _LEAST_ROWS else few
+            if index > start and (index - start == (size or rows) or tokens + longest > room):
                 yield range(start, index)
                 start, tokens = index, 0
             tokens += longest

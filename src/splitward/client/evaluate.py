@@ -140,7 +140,7 @@ def evaluate(
         remote: The servers, and the grounds for using them. A plan covers none of these records.
         sampling: How tokens are chosen, and where an answer ends.
         columns: Where the text is, if not as in the run's own file.
-        batch_size: The most prompts at once. By default 32, or 128 on a GPU.
+        batch_size: The most prompts at once. By default 32 to 128, as memory allows.
         protect: The SPEC of a scheme for inference, to add to the run's own protections.
         plugins: The classes that were passed to `train`, if any, or that `protect` names.
         model: Where the run's base model is now, if it has moved.
