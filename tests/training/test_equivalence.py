@@ -99,6 +99,18 @@ def test_steps_equal_adamw_with_clipping_over_the_whole_model(full, tmp_path):
     torch.testing.assert_close(all_weights(session), trainable, atol=5e-6, rtol=0)
 
 
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_folded_adapters_give_the_same_losses_and_leave_shared_weights_alone(family, tmp_path):
+    checkpoint, examples = open_checkpoint(str(save_model(tmp_path, family))), random_examples(4)
+    tuned, untuned = new_session(checkpoint), new_session(checkpoint)
+    tuned.train_step(examples, lr=3e-2)
+    before = tuned.evaluate(examples), untuned.evaluate(examples)
+    assert before[0] != pytest.approx(before[1], rel=1e-3)
+    tuned.fold_adapters()
+    assert not any("lora" in name for name, _ in tuned._trunk.blocks.named_parameters())
+    assert (tuned.evaluate(examples), untuned.evaluate(examples)) == pytest.approx(before, rel=1e-6)
+
+
 def test_greedy_generation_equals_the_unsplit_models(tmp_path):
     checkpoint = open_checkpoint(str(save_model(tmp_path, "mistral", initializer_range=0.2)))
     session = connect_locally(new_session(checkpoint))

@@ -108,7 +108,7 @@ def test_a_large_step_goes_in_passes_of_bounded_size():
     assert sorted(id(each) for group in groups for each in group) == sorted(map(id, examples))
     assert max(len(pack(group, CPU, 1000).ids) for group in groups) <= 4 * 256
     assert max(sum(map(len, group)) for group in groups) <= 16 * 256
-    assert not plan_passes(random_examples(300), 256, 1000).merged
+    assert not plan_passes(random_examples(300), 256, 1000).in_turn
 
 
 def test_a_server_gets_the_same_bytes(tiny_checkpoint, monkeypatch):

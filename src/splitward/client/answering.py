@@ -36,7 +36,7 @@ T = TypeVar("T")
 _ON_A_CPU, _ON_A_GPU = (128, 16384), (128, 32768)
 # A CPU gains from more rows too, but main memory is shared. Past these, the caches must stay small.
 _LEAST_ROWS, _SMALL_CACHES = 32, 2**31
-_CONTEXT = 8
+_CONTEXT, _WORTH_FOLDING = 8, 4
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,7 @@ class Answerer:
         self._stops, self._job = stop_ids(self.tokenizer), secrets.token_hex(16)
         self._patience, self._joined = Backoff(remote.retry_seconds), False
         self._opened: list[Connection] = []
+        self._folds = False
         self._message_log: MessageLog | None = None
         if weights:  # At once, since a protection may have learned how to rewrite a prompt.
             session.load_state_dict(weights, trunk=False)
@@ -105,6 +106,14 @@ class Answerer:
         sizes = sorted(self._answer_tokens(each, sampling.max_new_tokens) for each in prompts)
         tokens = sizes[-1], max(sizes[-1], min(most, sum(sizes[-(batch_size or rows) :])))
         fit_stream(session, [*prompts, *examples], trains=False, answer_tokens=tokens)
+
+    def fold_if_worth_it(self, prompts: Sequence[Example], sampling: Sampling) -> None:
+        """Have the adapters folded in, if these prompts repay it.
+
+        That copies every matrix, so it is not for a model whose frozen weights another shares.
+        """
+        tokens = sum(map(len, prompts)) + len(prompts) * sampling.max_new_tokens
+        self._folds = tokens >= _WORTH_FOLDING * self.session.checkpoint.width
 
     @contextmanager
     def connected(self, command: Command) -> Iterator[None]:
@@ -236,6 +245,8 @@ class Answerer:
         self._patience.connected()
         if self._weights:
             session.load_state_dict(self._weights)
+        if self._folds:
+            session.fold_adapters()
         self._joined = True
 
     def _decode(self, prompt: Example, ids: Sequence[int]) -> str:

@@ -151,6 +151,7 @@ def generate_file(
     columns = answerer.run.columns.overridden_by(columns)
     openings, prompts = zip(*_prompts(answerer, data, columns), strict=True)
     answerer.make_room(prompts, sampling, batch_size)
+    answerer.fold_if_worth_it(prompts, sampling)
     options = sampling.model_dump_json(), columns.model_dump_json(), str(protect)
     origin = digest(answerer.run.job, answerer.session.step, *options).hex()
     make_dir(out.parent)

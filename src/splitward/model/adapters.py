@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
@@ -34,6 +35,18 @@ def make_trainable(tuning: AdapterSettings, *slices: Slice) -> Weights:
         if ".lora_A." in name:
             _initialise(name, weight)
     return weights
+
+
+@torch.no_grad()
+def fold_adapters(*slices: Slice) -> None:
+    """Add each adapter into a copy of its layer's weight, for slices that will only answer."""
+    for part in slices:
+        for path in part.adapted:
+            layer: Any = part.model.get_submodule(path)
+            if plain := getattr(layer, "base_layer", None):
+                folded = layer.get_delta_weight("default").add_(plain.weight)
+                plain.weight = nn.Parameter(folded, requires_grad=False)
+                part.model.set_submodule(path, plain)
 
 
 def trainable_shapes(

@@ -1,15 +1,18 @@
 """Deal a step at home into passes, so that what its records open with is seldom computed twice."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 from splitward.data.batches import borrowed_tokens, micro_batches, shared_length
 from splitward.data.example import Example
 from splitward.model.checkpoint import Checkpoint
+from splitward.model.compute import Compute, share_cores
 from splitward.model.openings import COPIES_PER_TOKEN, longest_sharing
 from splitward.settings import TrainSettings
+from splitward.training.generation import Predictor
 from splitward.training.step import IN_FLIGHT
-from splitward.training.trunk import HELD_IN_MAIN_MEMORY
+from splitward.training.trunk import HELD_IN_MAIN_MEMORY, LocalTrunk, Trunk
 
 # Small passes side by side use a CPU's cores better, so large ones must leave less work than this.
 _WORTH_MERGING = 0.85
@@ -19,8 +22,8 @@ class Passes(NamedTuple):
     """The records of each pass of a step."""
 
     groups: list[list[Example]]
-    merged: bool = False
-    """Whether they are larger than micro-batches, and so must run one at a time."""
+    in_turn: bool = False
+    """Whether they must run one at a time, as do those that are larger than micro-batches."""
 
 
 def plan_passes(
@@ -46,7 +49,19 @@ def plan_passes(
             computed = whole = len(example)
         merged[-1].append(example)
     pays = _computed(merged, longest) < _WORTH_MERGING * _computed(usual, longest)
-    return Passes(merged, merged=True) if pays else Passes(usual)
+    return Passes(merged, in_turn=True) if pays else Passes(usual)
+
+
+@contextmanager
+def share_of_cores(passes: Passes, trunk: Trunk | Predictor, compute: Compute) -> Iterator[int]:
+    """Divide the cores among these passes. Gives how many are under way at once."""
+    alone = passes.in_turn or (len(passes.groups) == 1 and not compute.is_accelerator)
+    if alone and isinstance(trunk, LocalTrunk):
+        with trunk.in_turn():
+            yield 1
+    else:
+        with share_cores(compute.device) if trunk.same_machine else nullcontext():
+            yield IN_FLIGHT
 
 
 def computed_tokens(

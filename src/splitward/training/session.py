@@ -1,10 +1,8 @@
 """A fine-tune in progress. `train`, `generate`, `split` and `audit` all run this."""
 
-import math
 import secrets
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import zip_longest
@@ -16,25 +14,26 @@ from torch import Tensor
 from splitward.data.batches import pack, step_records
 from splitward.data.example import Example
 from splitward.errors import InputError
+from splitward.model.adapters import fold_adapters
 from splitward.model.checkpoint import Checkpoint
-from splitward.model.compute import Workers, deterministic, share_cores
+from splitward.model.compute import Workers, deterministic
 from splitward.model.openings import longest_sharing
 from splitward.model.quantised import load_trunk
 from splitward.protections.base import WARM_UP, Crossing
 from splitward.protections.mixins import TextMixin
 from splitward.protections.stack import ProtectionSpecs, spec_text
 from splitward.secret import digest
-from splitward.settings import LAST_BLOCKS_AT_HOME, Cut, TrainSettings
+from splitward.settings import LAST_BLOCKS_AT_HOME, Cut
 from splitward.terminal import plural
 from splitward.training.generation import Predictor, Sampler, generate_tokens
 from splitward.training.message_log import MessageLog
 from splitward.training.model import ClientModel
-from splitward.training.openings import Passes, plan_passes
+from splitward.training.openings import Passes, plan_passes, share_of_cores
 from splitward.training.step import (
-    IN_FLIGHT,
     OpenPass,
     SplitPass,
     apply_gradients,
+    learning_rate,
     request_for,
     send_ahead,
     take_step,
@@ -197,7 +196,8 @@ class Session:
         else:
             crossings = self._crossings("train", "train", examples, decoys)
         passes = (SplitPass(self._model, trunk, each, self._message_log) for each in crossings)
-        with self._share_of_cores(examples) as in_flight, deterministic(self.compute.device):
+        cores = share_of_cores(self._passes(examples), trunk, self.compute)
+        with cores as in_flight, deterministic(self.compute.device):
             if sweep:
                 loss = apply_gradients(self._model, trunk, *sweep.accumulate(crossings, labels), lr)
             else:
@@ -228,8 +228,8 @@ class Session:
             passes = (SplitPass(model, trunk, each, self._message_log) for each in crossings)
             losses = (model.label_losses(t.crossing, t.receive()) for t in send_ahead(passes))
         found: dict[int, float] = {}
-        with self._share_of_cores(sequences):
-            for loss, group in zip(losses, self._passes(sequences).groups, strict=True):
+        with share_of_cores(planned := self._passes(sequences), trunk, self.compute):
+            for loss, group in zip(losses, planned.groups, strict=True):
                 parts = loss.cpu().double().split([sum(each.trained[1:]) for each in group])
                 found |= {id(e): float(part.sum()) for e, part in zip(group, parts, strict=True)}
         return [found[id(example)] for example in examples]
@@ -254,6 +254,13 @@ class Session:
             ended=ended, call=call, message_log=self._message_log, announce=self._announce,
             share_up_to=self._share_up_to(),
         )  # fmt: skip
+
+    def fold_adapters(self) -> None:
+        """Make answers faster, at the price of all further training. It is done only to a whole
+        float32 model in this process, where it changes nothing but rounding."""
+        plain = self._on_text and not self.stream and self.settings.quantize == "none"
+        if plain and self.compute.dtype == torch.float32 and isinstance(self._trunk, LocalTrunk):
+            fold_adapters(self._model.head, self._trunk.blocks, self._model.tail)
 
     def forward(self, examples: Sequence[Example], step: int, part: int) -> OpenPass:
         """Run one batch to its logits, for a loss and an optimiser of the caller's own."""
@@ -334,18 +341,6 @@ class Session:
         assert not isinstance(self._trunk, Predictor)
         return self._trunk
 
-    @contextmanager
-    def _share_of_cores(self, examples: Sequence[Example]) -> Iterator[int]:
-        """Divide the cores among the passes of these examples. Gives how many run at once."""
-        trunk, (groups, merged) = self._trunk, self._passes(examples)
-        alone = self.stream or merged or (len(groups) == 1 and not self.compute.is_accelerator)
-        if alone and isinstance(trunk, LocalTrunk):
-            with trunk.in_turn():
-                yield 1
-        else:
-            with share_cores(self.compute.device) if trunk.same_machine else nullcontext():
-                yield IN_FLIGHT
-
     def _share_up_to(self) -> int:
         """The longest record that may share its opening. A protection needs each record's own."""
         shares = self.share_openings and self._on_text and isinstance(self._trunk, LocalTrunk)
@@ -364,9 +359,10 @@ class Session:
     def _passes(self, examples: Sequence[Example]) -> Passes:
         tokens = self.settings.micro_batch_tokens
         if shape := self.protections.shape:
-            return Passes(shape.micro_batches(examples, tokens))
+            return Passes(shape.micro_batches(examples, tokens), in_turn=bool(self.stream))
         most = self.stream.allowance.merged_tokens if self.stream else None
-        return plan_passes(examples, tokens, self._share_up_to(), most)
+        groups, merged = plan_passes(examples, tokens, self._share_up_to(), most)
+        return Passes(groups, in_turn=merged or bool(self.stream))
 
     def _crossings(
         self, mode: Mode, phase: str, examples: Sequence[Example], decoys: Sequence[bool] = ()
@@ -406,19 +402,6 @@ def party_state(state: Mapping[str, Tensor], party: str) -> dict[str, Tensor]:
     """Pick the entries of "ends" or "trunk" out of a session's state."""
     prefix = f"{party}/"
     return {name.removeprefix(prefix): state[name] for name in state if name.startswith(prefix)}
-
-
-def learning_rate(settings: TrainSettings, step: int, total: int) -> float:
-    """Give the learning rate of one step, after warm-up and decay."""
-    if step < settings.warmup:
-        return settings.lr * (step + 1) / settings.warmup
-    progress = (step - settings.warmup) / (total - settings.warmup)
-    decay = {
-        "constant": 1,
-        "linear": 1 - progress,
-        "cosine": (1 + math.cos(math.pi * progress)) / 2,
-    }
-    return settings.lr * decay[settings.schedule]
 
 
 def _labels(examples: Sequence[Example]) -> int:

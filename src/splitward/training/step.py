@@ -15,6 +15,7 @@ from torch import Tensor
 from splitward.errors import InputError, ProtocolError, SplitwardError
 from splitward.model.attention import Layout, Packed
 from splitward.protections.base import Crossing
+from splitward.settings import TrainSettings
 from splitward.training.message_log import MessageLog
 from splitward.training.model import ClientModel
 from splitward.training.trunk import LocalTrunk, Trunk
@@ -196,6 +197,19 @@ def request_for(crossing: Crossing) -> Forward:
         rows=crossing.rows,
         real=crossing.real,
     )
+
+
+def learning_rate(settings: TrainSettings, step: int, total: int) -> float:
+    """Give the learning rate of one step, after warm-up and decay."""
+    if step < settings.warmup:
+        return settings.lr * (step + 1) / settings.warmup
+    progress = (step - settings.warmup) / (total - settings.warmup)
+    decay = {
+        "constant": 1,
+        "linear": 1 - progress,
+        "cosine": (1 + math.cos(math.pi * progress)) / 2,
+    }
+    return settings.lr * decay[settings.schedule]
 
 
 def _clip_scale(squared_norm: float, clip: float) -> float:
