@@ -4,7 +4,7 @@ python -m benchmarks.checking honest DATA --dtype bfloat16 --steps 500
 python -m benchmarks.checking cheats DATA --dtype bfloat16
 python -m benchmarks.checking rate DATA --runs 40
 python -m benchmarks.checking overhead DATA --steps 100
-python -m benchmarks.checking run DATA --steps 50
+python -m benchmarks.checking run DATA --steps 5
 python -m benchmarks.checking dtypes DATA --steps 5
 """
 
@@ -132,11 +132,10 @@ def overhead(bench):
 
 
 def whole_run(bench):
-    """The clock of a run on a real server. The coin falls on every 1 / MOST_SHARE steps, from the
-    middle of the first such stretch, so that there are no fewer checks than are to be expected."""
+    """The clock of a run on a real server, in which the coin falls on the second step alone, and
+    what follows for a run of 50 steps with the real coin."""
     options, settle, waits, trunks = bench.options, CheckedTrunk._settle, [], []
-    period = int(1 / MOST_SHARE)
-    coins = (float(step % period != period // 2 - 2) for step in count())
+    coins = (float(step != 1) for step in count())
 
     def timed(trunk):
         started, before = time.perf_counter(), trunk.schedule.checks
@@ -154,13 +153,15 @@ def whole_run(bench):
     weights = trunks[0].judge._replayer(trunks[0].judge._dtype).weights
     state, started = {n: w.detach().float().repeat(3, 1) for n, w in weights.items()}, time.time()
     state_digest({name: each.clone() for name, each in state.items()})
-    committing, checks = time.time() - started, [wait for wait, checked in waits if checked]
-    waited = sum(wait for wait, _ in waits)
-    step = (ends[-1] - ends[0] - waited) / (options.steps - 1) - committing
-    print(f"a step takes {step:.2f} s, and committing to it {committing:.3f} s")
-    print(f"checks, in steps: {', '.join(f'{each / step:.2f}' for each in checks)}")
-    print(f"the share to check ended at {trunks[0].schedule.share:.1%}")
-    print(f"all of it adds {(waited / options.steps + committing) / step:.1%} to the run")
+    committing, (first, later) = time.time() - started, (w for w, checked in waits if checked)
+    step = (ends[-1] - ends[0] - sum(wait for wait, _ in waits)) / (options.steps - 1) - committing
+    share = trunks[0].schedule.share
+    print(
+        f"a step takes {step:.2f} s; in steps, committing costs {committing / step:.3f},", end=" "
+    )
+    print(f"the first check {first / step:.2f} and a later one {later / step:.2f}")
+    added = (first + 49 * share * later + 50 * committing) / (50 * step)
+    print(f"with {share:.1%} of steps drawn, that adds {added:.1%} to 50 steps")
 
 
 def dtypes(bench):
