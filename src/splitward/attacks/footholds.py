@@ -19,7 +19,9 @@ from splitward.protections.base import WARM_UP
 
 GUESSED = 0.5
 """The most trust in a start that is only a guess."""
-_CLUSTERED_TOKENS, _OWN_RECORDS = 20_000, 160
+_CLUSTERED_TOKENS = 20_000
+_OWN_TEXT = 128, 64
+"""The records, and the tokens of each, that the attacker compares frequencies with."""
 _ROOM = 0.75
 """The share of a pool that its targets may take."""
 
@@ -99,7 +101,7 @@ class Footholds:
         knowledge, wider = self._view.knowledge, self.pool(pool.sequences, _CLUSTERED_TOKENS)
         if len(wider.sent) < LEAST_TOKENS or not (self._predicts or knowledge.auxiliary):
             return Reading.blank(pool.positions)
-        batch = pack(list(auxiliary_examples(knowledge, _OWN_RECORDS)), knowledge.compute.device)
+        batch = pack(list(auxiliary_examples(knowledge, *_OWN_TEXT)), knowledge.compute.device)
         places = torch.arange(len(batch.ids), device=batch.ids.device)
         own = Prefixes(self._view.public_head, batch.lengths)
         states = knowledge.fitted(

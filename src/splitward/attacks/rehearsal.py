@@ -211,7 +211,9 @@ def log_probabilities(model: Slice, ids: Tensor, lengths: Sequence[int]) -> Tens
     return found.new_zeros(len(ids)).index_copy(0, later, found)
 
 
-def auxiliary_examples(knowledge: Knowledge, count: int) -> Sequence[Example]:
+def auxiliary_examples(
+    knowledge: Knowledge, count: int, sampled_tokens: int = _SAMPLED_TOKENS
+) -> Sequence[Example]:
     """At most `count` records to learn from, laid out as a client's would be.
 
     They come from the auxiliary text, or else are sampled from the public model.
@@ -220,8 +222,9 @@ def auxiliary_examples(knowledge: Knowledge, count: int) -> Sequence[Example]:
     if not knowledge.auxiliary:
         if checkpoint.is_encoder:
             raise NotApplicable("an encoder writes no text to learn from; give some with --aux")
-        key = f"sampled text {count} {knowledge.seed}"
-        rows = knowledge.stored(key, lambda: {"rows": _sample(knowledge, count)})["rows"]
+        key = f"sampled text {count} {sampled_tokens} {knowledge.seed}"
+        sample = partial(_sample, knowledge, count, sampled_tokens)
+        rows = knowledge.stored(key, lambda: {"rows": sample()})["rows"]
         return [as_example(row) for row in rows.tolist()]
     texts = random.Random(knowledge.seed).sample(
         knowledge.auxiliary, min(count, len(knowledge.auxiliary))
@@ -258,14 +261,14 @@ class _InStep:
 
 
 @torch.no_grad()
-def _sample(knowledge: Knowledge, count: int) -> Tensor:
+def _sample(knowledge: Knowledge, count: int, length: int) -> Tensor:
     """[count, length] tokens. Each row starts from a random one, which spreads the subjects."""
     model, cache, device = whole_model(knowledge), Cache(), knowledge.compute.device
     generator = torch.Generator().manual_seed(knowledge.seed)
     size = knowledge.checkpoint.tokenizer.vocab_size
     columns = [torch.randint(size, (count,), generator=generator).to(device)]
     everyone = torch.arange(count, device=device)
-    for position in range(min(_SAMPLED_TOKENS, knowledge.checkpoint.max_positions) - 1):
+    for position in range(min(length, knowledge.checkpoint.max_positions) - 1):
         check_budget()
         logits = model.logits(model.embed(columns[-1]), _InStep(cache, count, position), everyone)
         cumulative = logits.softmax(1, dtype=torch.float32).cumsum(1)

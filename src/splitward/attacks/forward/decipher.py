@@ -5,6 +5,7 @@ the attacker's own. A map fitted to those pairs lets `decode` read more tokens, 
 map.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -21,8 +22,10 @@ from splitward.attacks.rehearsal import (
     auxiliary_examples,
     distortions,
     fitted_probe,
+    log_probabilities,
     own_ends,
     probe_of,
+    whole_model,
 )
 from splitward.attacks.self_check import doubt_after_rehearsal
 from splitward.attacks.sequences import ObservedSequence, SequenceBatch
@@ -31,7 +34,13 @@ from splitward.attacks.solvers.linear import TINY
 from splitward.attacks.solvers.prefixes import Prefixes, runs
 from splitward.attacks.solvers.probing import Scaling
 from splitward.attacks.solvers.rounded import RoundedTable
-from splitward.attacks.solvers.translation import Reading, Translator, name_rows, self_train, tune
+from splitward.attacks.solvers.translation import (
+    Reading,
+    Translator,
+    name_rows,
+    self_train,
+    tune,
+)
 from splitward.attacks.view import ServerView
 from splitward.methods import Channel, Spec
 from splitward.model.adapters import make_trainable
@@ -48,11 +57,12 @@ SETTLED = 0.95
 BORNE_OUT = 0.04
 """The least `Translator.support` of a start that is worth learning from."""
 REFIT = AdapterSettings(rank=16, alpha=32)
-_REHEARSED_RECORDS = 192
+_REHEARSED_RECORDS = 64
 _HEAD_LR = 3e-3
 _PROMISING, _SCOUTED_TOKENS = 0.15, 256
-_FOOTHOLD = 0.2
-"""The `Translator.support` of a reading that has found the way in."""
+_FLUENT, _JUDGED_TOKENS = 2.5, 384
+"""The fluency of a reading that has found the way in, in nats a token."""
+_LEAST_BELIEF = 0.25
 
 
 class BlackBoxAttack(Attack):
@@ -85,7 +95,7 @@ class Deciphered:
     reading: Reading
     translator: Translator | None = None
     has_foothold: bool = False
-    """Whether the states bear out this reading, or the labels that it started from."""
+    """Whether the reading is borne out: by the states as they are, or by being good text."""
 
 
 class Decipher(BlackBoxAttack, Decode):
@@ -174,23 +184,46 @@ class Decipher(BlackBoxAttack, Decode):
             return reading if support(reading) > BORNE_OUT else blank
 
         labels = borne_out(self.footholds.labels(pool)) if self._uses("labels") else blank
-        known, found, strength = labels.merged(self.footholds.template(pool, states)), blank, 0.0
+        known = labels.merged(self.footholds.template(pool, states))
+        found, fluent, best = blank, 0.0, -math.inf
         for start in self._starts(pool, states, labels, direct if promising else blank):
             if start is labels or borne_out(start) is not blank:
                 reading = self._self_train(translator, known.merged(start.capped(GUESSED)), pool)
-                if (shown := support(reading)) > strength:
-                    found, strength = reading, shown
-                if strength > _FOOTHOLD:
+                guessed = known.ids == NO_GUESS
+                shown = self._fluency(reading.ids, guessed, pool) / _FLUENT
+                if (score := shown + support(reading)) > best:
+                    found, fluent, best = reading, shown, score
+                if fluent >= 1:
                     break
-        if not (strength > _FOOTHOLD or promising) and self._uses("any"):
+        if not (fluent >= 1 or promising) and self._uses("any"):
             direct = self._decode(states, pool.lengths[: len(targets)])
-        has_pairs = labels.share > CONVINCING
-        if strength <= _FOOTHOLD:  # Its trust was in its own guesses, which the states do not back.
-            found = Reading(found.ids, found.trust * strength / _FOOTHOLD / 2)
+        found = Reading(found.ids, found.trust * min(1, max(_LEAST_BELIEF, fluent)))
+        if fluent >= 1:  # For the next pool.
+            translator.fit(self.own_states(found.ids, pool), found)
         if found.share <= direct.share:
-            return Deciphered(direct.merged(labels), None, has_pairs or direct.share > CONVINCING)
-        translator.fit(self.own_states(found.ids, pool), found)
-        return Deciphered(found.merged(labels), translator, has_pairs or strength > _FOOTHOLD)
+            return Deciphered(direct.merged(labels), None, direct.share > CONVINCING)
+        return Deciphered(found.merged(labels), translator, fluent >= 1)
+
+    def _fluency(self, ids: Tensor, guessed: Tensor, pool: SequenceBatch) -> float:
+        """By how many nats the public model prefers the `guessed` tokens to the same, shuffled.
+
+        Self-training can settle on a wrong map that is sure of itself, but not on one that writes
+        good text.
+        """
+        lengths = pool.lengths[: len(next(runs(pool.lengths, _JUDGED_TOKENS)))]
+        ids, size = ids[: sum(lengths)].clamp_min(0), sum(lengths)
+        later = pool.positions[:size] > 0
+        judged = later & guessed[:size]
+        places = (judged if judged.sum() > size / 8 else later).nonzero()[:, 0]
+        if self.view.knowledge.checkpoint.is_encoder or not len(places):
+            return 0.0
+        order = torch.randperm(len(places), generator=torch.Generator().manual_seed(0))
+        model, shuffled = (
+            whole_model(self.view.knowledge),
+            ids.index_copy(0, places, ids[places[order]]),
+        )
+        chances = [log_probabilities(model, each, lengths)[places] for each in (ids, shuffled)]
+        return float((chances[0] - chances[1]).mean())
 
     def _decode(self, states: Tensor, lengths: Sequence[int], **options: int) -> Reading:
         """Decode the first sequences of a pool as they are, which is all that some runs need."""

@@ -19,6 +19,7 @@ from splitward.attacks.solvers.isometry import (
     name_points,
 )
 from splitward.attacks.solvers.priors import by_rank
+from splitward.attacks.solvers.translation import CERTAIN
 from splitward.attacks.view import ServerView
 from splitward.protections.mixins import TrunkInputMixin
 from splitward.protections.stack import ProtectionSpecs
@@ -101,7 +102,7 @@ class Align(Decode):
             return None
         ids, trust = found.reading
         # First states all lie far out in one direction, which any first token shows.
-        sure = (trust > _SURE) | (pool.positions == 0)
+        sure = (trust >= CERTAIN) | (pool.positions == 0)
         return Pairs(pool.sent[sure], reader.own_states(ids, pool)[sure], ids[sure])
 
     def _first_sequences(self) -> Pairs:

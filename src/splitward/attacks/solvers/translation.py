@@ -17,7 +17,7 @@ from splitward.model.attention import Packed
 from splitward.model.optimiser import Optimiser
 
 CERTAIN = 0.9
-"""The trust in a token that another channel gave away. A guess must be surer to replace it."""
+"""The trust in a token that another channel gave away. No guess replaces it."""
 _FLOOR, _FOLDS = 3, 3
 _PENALTY = 0.1
 _RIVALS = 8
@@ -186,7 +186,7 @@ def self_train(
         own = targets(reading.ids.clamp_min(0))
         found = read(translator.fit(own, reading, given), own, reading)
         gain = found.share - best.share
-        best, reading = found if gain >= 0 else best, start.merged(found)
+        best, reading = found if gain >= 0 else best, start.merged(found.capped(CERTAIN))
         if gain < _LEAST_GAIN or best.share > 1 - 2 * _LEAST_GAIN:
             break
     return best
