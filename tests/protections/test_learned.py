@@ -72,9 +72,26 @@ def test_dualguard_moves_the_head_in_private_and_then_freezes_it(settings, tiny_
     assert not session.sent
     events.append(head_output(session._model))
     list(session.train(RECORDS))
-    assert events[:4] == [(done, 4) for done in (1, 2, 3, 4)]
-    assert not torch.allclose(events[4], public)
-    assert torch.equal(events[4], head_output(session._model))
+    assert events[:3] == [(done, 3) for done in (1, 2, 3)]
+    assert not torch.allclose(events[3], public)
+    assert torch.equal(events[3], head_output(session._model))
+
+
+def test_dualguard_warms_up_for_four_epochs_after_two_of_its_inverter(tiny_checkpoint):
+    steps_an_epoch = len(RECORDS) // 4
+    *_, last = new_session(tiny_checkpoint, "dualguard").warm_up(RECORDS)
+    assert last == (6 * steps_an_epoch,) * 2
+
+
+@pytest.mark.parametrize(("option", "passed_on"), [("", False), (",start=identity", True)])
+def test_dualguards_stand_in_starts_from_nothing(option, passed_on, tiny_checkpoint, monkeypatch):
+    ends, seen = new_session(tiny_checkpoint, "dualguard:steps=1" + option)._model, []
+    (layer,) = ends.protections
+    public, measure = head_output(ends), layer._public_loss
+    monkeypatch.setattr(layer, "_batches", lambda *_: iter([BATCH]))
+    monkeypatch.setattr(layer, "_public_loss", lambda *a: seen.append(a[0]) or measure(*a))
+    list(ends.warm_up(RECORDS))
+    assert torch.allclose(seen[0], public) == passed_on
 
 
 def test_dualguard_sends_the_gradient_of_its_retention_term_too(tiny_checkpoint):
@@ -109,6 +126,17 @@ def test_admi_trains_the_head_through_the_bypass_and_leaves_the_trunk(tiny_check
         session.train_step(RECORDS, 1e-2)
     assert not torch.allclose(head_output(session._model), head, atol=1e-3)
     torch.testing.assert_close(session._trunk.state_dict(optimiser=False), trunk, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("admi", "mid"), [("", ""), (",weight=0.5", f":weight={WIDTH / 2}")])
+def test_admis_bottleneck_weighs_as_mids_does(admi, mid, tiny_checkpoint):
+    penalties = []
+    for spec in (ADMI + admi, "mid" + mid):
+        crossing = crossing_of()
+        ends = new_session(tiny_checkpoint, spec)._model
+        ends.outgoing(crossing, BATCH.ids, Packed(BATCH.lengths))
+        penalties += crossing.penalties
+    torch.testing.assert_close(*penalties, rtol=1e-5, atol=0)
 
 
 def test_admi_refuses_a_run_that_is_all_warm_up(tiny_checkpoint):

@@ -10,7 +10,7 @@ from splitward.model.attention import Layout, Rule
 from splitward.protections.base import WARM_UP, Crossing, Protection, RunContext
 from splitward.protections.crossing import Prediction
 from splitward.protections.layers import RESIDUAL_SCALE, FastParameter, PublicSlices, mlp
-from splitward.protections.mid import Bottleneck, BottleneckOptions
+from splitward.protections.mid import MID_WEIGHT, Bottleneck, BottleneckOptions
 from splitward.protections.mixins import LossMixin
 from splitward.settings import Strict
 
@@ -57,7 +57,8 @@ class Admi(LossMixin, Protection):
     )
     source = "Gu et al., arXiv:2606.14210"
     departures = (
-        "The bottleneck's weight, the warm-up's length and the adapters' size are guesses.",
+        "It is built from a summary of the paper. The bottleneck's weight and rate are those of "
+        "MID in the authors' VFLAIR-LLM. The warm-up's length and the adapters' size are guesses.",
         "The distance term is weighed by gradients at the trunk's output. At the embeddings it "
         "would need two more backward passes through the server.",
         "The decoder corrects a learned mix of the trunk's output and the clean states. Through "
@@ -69,8 +70,12 @@ class Admi(LossMixin, Protection):
     ladder = ("warm_steps=0",)
 
     class Options(BottleneckOptions):
-        weight: float = Field(
-            default=0.01, ge=0, le=1e4, description="Of the divergence, summed over coordinates."
+        weight: float | None = Field(
+            default=None,
+            ge=0,
+            le=1e4,
+            description="Of the divergence, summed over coordinates. By default MID's, which is "
+            f"{MID_WEIGHT} over the model's width.",
         )
         warm_steps: int = Field(default=8, ge=0, description="Steps that train the bypass alone.")
         width: int = Field(default=256, ge=_HEAD_WIDTH, le=8192, multiple_of=_HEAD_WIDTH)
@@ -81,6 +86,7 @@ class Admi(LossMixin, Protection):
         super().__init__(options, context)
         outer, inner = context.checkpoint.width, self.options.width
         self.learning_rate, self._public = self.options.lr, PublicSlices(context)
+        self._weight = MID_WEIGHT / outer if self.options.weight is None else self.options.weight
         self.bottleneck = Bottleneck(context, self.options)
         self.from_head = mlp(context, "from head", outer, inner)
         self.encoder = _Attention(context, "bypass encoder", inner)
@@ -98,7 +104,7 @@ class Admi(LossMixin, Protection):
         crossing.notes[self] = crossing.carry(torch.cat([states, memory], 1))
         if crossing.phase != WARM_UP:
             states, divergence = self.bottleneck(states, crossing, self.secret_for(crossing))
-            crossing.penalties.append(self.options.weight * divergence.mean())
+            crossing.penalties.append(self._weight * divergence.mean())
         return states
 
     def incoming(self, states: Tensor, crossing: Crossing) -> Tensor:

@@ -1,6 +1,8 @@
 """Move head and tail away from the public ones before anything is sent, and keep them there."""
 
 from collections.abc import Callable, Iterator, Sequence
+from math import ceil
+from typing import Literal
 
 import torch
 from pydantic import Field
@@ -19,7 +21,7 @@ from splitward.protections.layers import RESIDUAL_SCALE, PublicSlices, initialis
 from splitward.protections.mixins import LossMixin, WarmUpMixin
 from splitward.settings import Strict
 
-_RECORDS_A_STEP = 4
+_RECORDS_A_STEP = _EPOCHS = 4
 _INVERTER_WIDTH = 256
 _INVERTER_LR = 3e-3
 _STAND_IN_LR = 1e-3
@@ -51,19 +53,27 @@ class DualGuard(WarmUpMixin, LossMixin, Protection):
     )
     source = "Liu et al., DualGuard, ACL 2025"
     departures = (
-        "The warm-up trains the run's own adapter, at a higher rate and for fewer steps. The paper "
-        "trains every weight of head and tail for 4 epochs.",
-        "The inverter learns from the warm-up's records, not from WikiText.",
-        "The stand-in for the trunk is a small correction to its input. One that is learned from "
-        "nothing leaves a tail that a short run cannot fit to the real trunk again.",
-        "There is no early stopping.",
+        "The warm-up trains the run's own adapter, or with --full every weight. The authors' "
+        "script trains a LoRA of rank 2 on attention, and their config's default is every weight.",
+        "Its rate is higher than their 1e-5, which is for thousands of steps, and its gradients "
+        "are clipped.",
+        "The inverter learns from the run's records and names only their tokens. Theirs learns "
+        "from WikiText.",
+        "The tail goes on with the warm-up's adapter, where theirs gets a new one. There is no "
+        "dropout, and stopping early is left to --patience.",
     )
     covers = alters = frozenset(Channel)
     utility = "preserving"
     ladder = ("",)
 
     class Options(Strict):
-        steps: int = Field(default=40, ge=1, le=10**6, description="Of the warm-up.")
+        steps: int | None = Field(
+            default=None, ge=1, le=10**6, description="Of the warm-up. By default, 4 epochs."
+        )
+        start: Literal["random", "identity"] = Field(
+            default="random",
+            description="Of the trunk's stand-in. identity leaves the tail nearer the public one.",
+        )
         lr: float = Field(default=3e-4, gt=0, le=1, description="Of head and tail in the warm-up.")
         inversion: float = Field(default=30.0, ge=0, le=1e4, description="Against the inverter.")
         divergence: float = Field(
@@ -79,12 +89,12 @@ class DualGuard(WarmUpMixin, LossMixin, Protection):
 
     def warm_up(self, parts: Parts, examples: Sequence[Example]) -> Iterator[tuple[int, int]]:
         options, context, width = self.options, self.context, self.context.checkpoint.width
-        tokens = sorted(
-            {token for batch in self._batches(examples) for token in batch.ids.tolist()}
-        )
-        vocabulary = torch.tensor(tokens, device=context.compute.device)
+        steps = options.steps or ceil(_EPOCHS * len(examples) / _RECORDS_A_STEP)
+        fitting, skips = ceil(steps / 2), options.start == "identity"
+        tokens = {token for batch in self._batches(examples, steps) for token in batch.ids.tolist()}
+        vocabulary = torch.tensor(sorted(tokens), device=context.compute.device)
         inverter = initialise(_Adversary(width, vocabulary), context, "inverter")
-        stand_in = mlp(context, "stand-in", width, 2 * width, 2 * width, width, silent=True)
+        stand_in = mlp(context, "stand-in", width, 2 * width, 2 * width, width, silent=skips)
 
         def inverter_loss(batch: Batch) -> Tensor:
             head = self._public.head
@@ -94,7 +104,7 @@ class DualGuard(WarmUpMixin, LossMixin, Protection):
         def warm_loss(batch: Batch) -> Tensor:
             layout = Packed(batch.lengths)
             states = parts.head(parts.head.embed(batch.ids), layout)
-            output = states + RESIDUAL_SCALE * stand_in(states)
+            output = states + RESIDUAL_SCALE * stand_in(states) if skips else stand_in(states)
             logits = parts.tail.chunked_logits(output, layout, batch.supervised)
             return (
                 logits.losses(batch.labels).mean()
@@ -103,12 +113,12 @@ class DualGuard(WarmUpMixin, LossMixin, Protection):
             )
 
         rates = {_optimiser(inverter): _INVERTER_LR}
-        for done in _descend(inverter_loss, self._batches(examples), rates):
-            yield done, 2 * options.steps
+        for done in _descend(inverter_loss, self._batches(examples, fitting), rates):
+            yield done, fitting + steps
         inverter.requires_grad_(False)
         rates = {Optimiser(parts.weights): options.lr, _optimiser(stand_in): _STAND_IN_LR}
-        for done in _descend(warm_loss, self._batches(examples), rates):
-            yield options.steps + done, 2 * options.steps
+        for done in _descend(warm_loss, self._batches(examples, steps), rates):
+            yield fitting + done, fitting + steps
 
     def penalty(self, prediction: Prediction, crossing: Crossing) -> Tensor:
         loss = self._public_loss(prediction.received, crossing.batch)
@@ -118,9 +128,9 @@ class DualGuard(WarmUpMixin, LossMixin, Protection):
         logits = self._public.chunked_logits(output, batch.lengths, batch.supervised)
         return logits.losses(batch.labels).mean()
 
-    def _batches(self, examples: Sequence[Example]) -> Iterator[Batch]:
+    def _batches(self, examples: Sequence[Example], steps: int) -> Iterator[Batch]:
         seed = int(self.context.secret.derive("order").bits(1)) % 2**31
-        for step in range(self.options.steps):
+        for step in range(steps):
             chosen = step_indices(len(examples), _RECORDS_A_STEP, seed, step)
             yield pack([examples[index] for index in chosen], self.context.compute.device)
 

@@ -13,6 +13,9 @@ from splitward.protections.layers import RESIDUAL_SCALE, FastParameter, StateSta
 from splitward.secret import Secret
 from splitward.settings import Strict
 
+MID_WEIGHT = 0.01
+"""VFLAIR-LLM's, which it applies to the divergence's mean over tokens and coordinates."""
+
 
 class BottleneckOptions(Strict):
     """How a bottleneck starts, and its learning rate."""
@@ -70,7 +73,10 @@ class Mid(Protection):
 
     class Options(BottleneckOptions):
         weight: float = Field(
-            default=0.01, ge=0, le=1e4, description="Of the divergence, averaged over coordinates."
+            default=MID_WEIGHT,
+            ge=0,
+            le=1e4,
+            description="Of the divergence, averaged over coordinates.",
         )
 
     options: Options
