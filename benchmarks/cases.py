@@ -1,16 +1,18 @@
 """One fine-tune under a protection and the attacks on it, each kept on disk as it ends."""
 
 import argparse
-import hashlib
 import json
 import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from shutil import rmtree
 
+import torch
 from pydantic import TypeAdapter
 from safetensors.torch import load_file, save_file
+from torch.nn.functional import cross_entropy
 
 from splitward.attacks.knowledge import Knowledge
 from splitward.attacks.recovery import REGISTRY
@@ -18,21 +20,19 @@ from splitward.attacks.rehearsal import sent_states
 from splitward.attacks.view import open_view
 from splitward.auditing.attack import Target, attack, choose_windows, trace_records
 from splitward.auditing.config import AuditConfig, TrialSpec
-from splitward.auditing.record import (
-    ChildServers,
-    Place,
-    SentSequence,
-    fine_tune,
-    start_session,
-    untuned_loss,
-    whole_model,
-)
+from splitward.auditing.metrics import rouge_l
+from splitward.auditing.record import Place, SentSequence, fine_tune, start_session
 from splitward.auditing.sample import Sample
 from splitward.auditing.score import sample_references, score_attack
+from splitward.methods import Channel
+from splitward.protections.base import Protection
+from splitward.protections.mixins import GradientMixin, WarmUpMixin
 from splitward.protections.stack import parse_protections
 from splitward.report.format import AttackResult
 from splitward.server.service import LocalLink, Service
+from splitward.settings import Strict
 from splitward.training.session import manifest_for
+from splitward.training.step import SplitPass
 from splitward.wire.connection import Connection
 from splitward.wire.transcript import Recorder, Transcript
 from splitward.wire.transport import UNLIMITED
@@ -48,11 +48,17 @@ QUICK = {
 EVERY_WINDOW = ("warm-up", "first", "last", "generation")
 # Attacks that descend for each record get a few, from the traffic that their papers read.
 SLOW = {"tag": ("last",), "bisr": ("warm-up", "last"), "pidi": ("generation",)}
+# Two controls, which send nothing: the public model, and head and tail trained with no trunk.
+UNTUNED, NO_TRUNK = CONTROLS = "untuned", "no trunk"
 SENT = TypeAdapter(list[tuple[Place, list[SentSequence]]])
 
 
 def quiet(*_):
     """No progress is shown."""
+
+
+def file_name(spec):
+    return re.sub("[:/ ]", "_", spec)
 
 
 def kept(path, compute):
@@ -72,6 +78,60 @@ class Experiment:
     config: AuditConfig
     sample: Sample
     knowledge: Knowledge
+    folder: Path
+
+
+class Withhold(GradientMixin, Protection):
+    """Hides the labels outright. It is an idea under test, and no part of the product."""
+
+    name, summary = "withhold", "Sends zeros for the gradient, from which the trunk learns nothing."
+    covers = alters = frozenset({Channel.BACKWARD})
+    utility = "degrading"
+
+    class Options(Strict):
+        steps: int = 10**9
+
+    def outgoing_gradient(self, gradient, crossing):
+        return gradient if crossing.step >= self.options.steps else torch.zeros_like(gradient)
+
+
+class Skipped:
+    """A trunk that hands back what it is given."""
+
+    same_machine = False
+
+    def forward(self, request, states):
+        return states.detach
+
+    def backward(self, request, gradient):
+        return lambda: (gradient, 0.0)
+
+    def step(self, request):
+        """It has no weights."""
+
+
+@torch.no_grad()
+def task_scores(session, examples):
+    """For each record: its summed loss, its labels, and two scores of the likeliest tokens.
+
+    Each token is predicted from the true ones before it, which is how DualGuard's code takes its
+    ROUGE-L. If all are right, a greedy answer is exact.
+    """
+    model, scores = session._model, {}
+    for crossing in session._crossings("evaluate", "evaluation", examples):
+        batch, received = crossing.batch, SplitPass(model, session._trunk, crossing).receive()
+        logits = model.logits(crossing, received, crossing.packing, batch.supervised).float()
+        counts = [sum(each.trained[1:]) for each in batch.examples]
+        pieces = zip(batch.examples, logits.split(counts), batch.labels.split(counts), strict=True)
+        for example, rows, labels in pieces:
+            truth, guess = labels.tolist(), rows.argmax(1).tolist()
+            scores[example] = {
+                "loss": float(cross_entropy(rows, labels, reduction="sum")),
+                "labels": len(truth),
+                "exact": float(truth == guess),
+                "rouge_l": rouge_l(truth, guess),
+            }
+    return [scores[example] for example in examples]
 
 
 @dataclass
@@ -81,40 +141,74 @@ class Case:
     arguments: argparse.Namespace
     experiment: Experiment
     spec: str = "none"
+    """A SPEC or one of `CONTROLS`. One that ends in " x3" is trained for three times the steps."""
 
     @cached_property
     def trial(self):
-        protections = parse_protections(self.spec)
+        spec = self.spec.partition(" x")[0]
+        protections = parse_protections("none" if self.spec in CONTROLS else spec, [Withhold])
         return TrialSpec(self.arguments.cut, protections, (), limited=False)
 
     @cached_property
     def folder(self):
-        config = self.experiment.config
-        files = [hashlib.sha256(path.read_bytes()).digest() for path in self.arguments.files]
-        inputs = repr((config.settings, config.window_size, self.trial.cut, files))
-        group = f"seed-{config.settings.seed}-{hashlib.sha256(inputs.encode()).hexdigest()[:8]}"
-        return self.arguments.out / group / re.sub("[:/]", "_", self.spec)
+        return self.experiment.folder / file_name(self.spec)
 
     @cached_property
     def run(self):
         return json.loads(kept(self.folder / "run.json", self._train))
 
     def _start(self):
-        return start_session(self.trial, self.experiment.config, self.experiment.sample)
+        config, times = self.experiment.config, int(self.spec.partition(" x")[2] or 1)
+        return start_session(self.trial, config, self.experiment.sample, steps=times * config.steps)
 
     def _train(self):
-        config, trial, folder = self.experiment.config, self.trial, self.folder / "transcript"
         with suppress(FileNotFoundError):
             rmtree(self.folder)
-        session = self._start()
+        sample, session, sent = self.experiment.sample, self._start(), {}
+        examples = [item.example for item in sample.train]
+        if self.spec == NO_TRUNK:
+            session._trunk = Skipped()
+            list(session.train(examples))
+        elif self.spec != UNTUNED:
+            self._warm_up(session, examples)
+            sent, state = self._record(session)
+            session = self._start()
+            session.load_state_dict(state)
+        # At home, so that the blind records still never reach the server.
+        scores = task_scores(session, [item.example for item in sample.held_out + sample.blind])
+        sent = SENT.dump_python(list(sent.items()), mode="json")
+        return json.dumps({"scores": scores, "sent": sent})
+
+    def _warm_up(self, session, examples):
+        """Stacks that begin with the same warm-up, and have no other, share its result."""
+        warming = session.protections.having(WarmUpMixin)
+        if not warming or warming != list(session.protections)[:1]:
+            return
+        path = self.experiment.folder / f"{file_name(str(self.trial.protections[0]))}.warmed"
+        if not path.exists():
+            list(session.warm_up(examples))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            save_file(session.weights(trunk=False), path)
+        warmed = load_file(path) | {"warmed": torch.tensor(1)}
+        session._model.load_state_dict(session._model.state_dict() | warmed)
+
+    def _record(self, session):
+        """Fine-tune through a recorded server. Gives what was sent, and the trained state."""
+        config, trial, sample = self.experiment.config, self.trial, self.experiment.sample
+        sample, state = replace(sample, held_out=sample.held_out[: self.arguments.sample]), {}
+
+        def keep_state(stage, *_):
+            if stage == "evaluating":
+                state.update(session.state_dict())
+
         service = Service(config.checkpoint, config.compute, UNLIMITED)
-        with Recorder(folder, manifest_for(config.checkpoint, trial.cut, trial.protections)) as to:
-            session.connect(Connection(lambda: LocalLink(service), to))
-            run = fine_tune(session, self.experiment.sample, config.options, quiet)
+        manifest = manifest_for(config.checkpoint, trial.cut, trial.protections)
+        with Recorder(self.folder / "transcript", manifest) as recorder:
+            session.connect(Connection(lambda: LocalLink(service), recorder))
+            run = fine_tune(session, sample, config.options, keep_state)
         if not config.settings.full:
             save_file(session._model.state_dict(), self.folder / "client.safetensors")
-        sent = SENT.dump_python(list(run.truth.sent.items()), mode="json")
-        return json.dumps({"loss": run.task.loss, "sent": sent})
+        return run.truth.sent, state
 
     @cached_property
     def view(self):
@@ -142,13 +236,5 @@ class Case:
             references = sample_references(self.experiment.sample, self.experiment.config)
             return score_attack(run, target, references).result.model_dump_json()
 
-        path = self.folder / f"{spec.replace(':', '_')}-{sample}.json"
+        path = self.folder / f"{file_name(spec)}-{sample}.json"
         return AttackResult.model_validate_json(kept(path, measure))
-
-    def untuned(self):
-        held_out = [item.example for item in self.experiment.sample.held_out]
-        config, sample = self.experiment.config, self.experiment.sample
-        with ChildServers(config) as servers:
-            return untuned_loss(
-                whole_model(self.trial.cut, config, sample), servers.get(), held_out
-            )

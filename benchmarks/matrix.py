@@ -1,23 +1,27 @@
 """Every split defense against the published attacks and the adaptive ones.
 
-Usage: python -m benchmarks.matrix DATA AUX --out DIR [--study STUDY ...] [--paper]
+Usage: python -m benchmarks.matrix DATA [AUX] --out DIR [--classes N] [--study STUDY ...] [--paper]
 
-  matrix   each defense against each attack
-  learned  DualGuard and ADMI against each other's attacks, over several seeds
+  matrix   each defense's cost, its leak to each attack, and the frontier in DIR/frontier.svg
+  learned  DualGuard and ADMI in each window of a run, over several seeds
   scale    no defense, at batch 32 and under full fine-tuning, over several seeds
   papers   the defenses and attacks of DualGuard's Table 1, beside its figures
 
-AUX is the attacker's own text. Each run and each attack's result is kept in DIR
-as it ends, and the same command goes on from there. Delete a file to have it redone.
+AUX is the attacker's own text. With --classes N the task is DATA's N shortest responses, and the
+attacker has DATA's other records unless AUX is given. Each run and each attack's result is kept in
+DIR as it ends, and the same command goes on from there. Delete a file to have it redone.
 """
 
 import argparse
+import hashlib
+import json
 from pathlib import Path
 from statistics import fmean
 
 import torch
 
-from benchmarks.cases import EVERY_WINDOW, SLOW, Case, Experiment
+from benchmarks.cases import CONTROLS, EVERY_WINDOW, NO_TRUNK, SLOW, Case, Experiment, Withhold, kept
+from benchmarks.frontier import cost, draw_frontier, gain_kept, mean_score, worst_leak
 from splitward.attacks.forward.decipher import Decipher
 from splitward.attacks.knowledge import Knowledge
 from splitward.attacks.rehearsal import own_ends, sent_states
@@ -27,6 +31,7 @@ from splitward.auditing.options import AuditOptions
 from splitward.auditing.sample import draw_sample, open_source
 from splitward.data.example import Part
 from splitward.data.records import Columns
+from splitward.methods import Channel
 from splitward.model.checkpoint import open_checkpoint
 from splitward.settings import Cut, TrainSettings
 
@@ -48,6 +53,9 @@ DEFENSES = (
 LEARNED = ("dualguard", "admi")
 PUBLISHED = ("sip", "tag", "bisr", "completion", "pidi")
 ADAPTIVE = ("decode", "relearn", "labels")
+# `train` takes a warm-up's steps at home.
+SENT_BY_TRAIN = ("first", "last", "generation")
+PANELS = {"Prompts": ("prompt",), "Responses": ("response", "text")}
 GEOMETRIC = ("align", "prompt-inference")
 # DualGuard's Table 1 by its own names, with the ROUGE-L of SIP, TAG and its best attack.
 TABLE_ONE = {
@@ -59,10 +67,11 @@ TABLE_ONE = {
 }
 
 
-def leak(result, windows):
-    """Net of the blind control, in the worst of `windows` and the worse of prompt and response."""
-    parts = [part for each in result.windows if each.window in windows for part in each.parts]
-    return max((part.leak.value for part in parts), default=None)
+def interval(figure, style="z.2f"):
+    if figure is None:
+        return "-"
+    value, low, high = (format(each, style) for each in (figure.value, figure.low, figure.high))
+    return f"{value} ({low} to {high})"
 
 
 def spread(values, digits=2):
@@ -76,7 +85,8 @@ def spread(values, digits=2):
 def cell(results, windows):
     if any(result.status == "failed" for result in results):
         return "failed"
-    return spread([leak(result, windows) for result in results])
+    leaks = [worst_leak([result], windows) for result in results]
+    return interval(*leaks) if len(leaks) == 1 else spread([each and each.value for each in leaks])
 
 
 def row(*cells):
@@ -89,15 +99,35 @@ def header(title, *cells):
     row(*["---"] * len(cells))
 
 
+def choose_classes(arguments):
+    """Write the records of the shortest responses as the task, and the others as the attacker's."""
+    lines = arguments.data.read_text("utf-8").splitlines(keepends=True)
+    responses = [json.loads(line)["response"] for line in lines]
+    chosen = sorted(set(responses), key=lambda each: (len(each), each))[: arguments.classes]
+    files = []
+    for name, wanted in (("task", True), ("others", False)):
+        pairs = zip(lines, responses, strict=True)
+        text = "".join(line for line, response in pairs if (response in chosen) == wanted)
+        files.append(arguments.out / f"{name}-{short_digest(text)}.jsonl")
+        kept(files[-1], lambda text=text: text)
+    arguments.data, arguments.aux = files[0], arguments.aux or files[1]
+
+
+def short_digest(*values):
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:8]
+
+
 def experiment_for(arguments, seed, **changes):
-    names = ("model", "steps", "batch_size", "lr", "max_tokens")
-    chosen = {name: getattr(arguments, name) for name in names}
-    settings = TrainSettings(**chosen | changes, seed=seed)
+    names = ("model", "steps", "batch_size", "lr", "schedule", "max_tokens")
+    chosen = {name: getattr(arguments, name) for name in names} | changes
+    settings = TrainSettings(**chosen, seed=seed)
     options = AuditOptions(sample=arguments.held_out)
     config = configure(open_checkpoint(settings.model), settings, options)
     sample = draw_sample(open_source(arguments.data, Columns(), arguments.aux, options), config)
-    knowledge = Knowledge(config.checkpoint, config.compute, sample.aux_texts, seed)
-    return Experiment(config, sample, knowledge)
+    knowledge = Knowledge(config.checkpoint, config.compute, sample.aux_texts, seed, plugins=[Withhold])
+    files = [path.read_bytes() for path in (arguments.data, arguments.aux) if path]
+    inputs = short_digest(chosen, arguments.held_out, arguments.sample, str(arguments.cut), files)
+    return Experiment(config, sample, knowledge, arguments.out / f"seed-{seed}-{inputs}")
 
 
 def fitting(case, attacks):
@@ -107,16 +137,50 @@ def fitting(case, attacks):
 
 
 def matrix(arguments):
-    experiment, attacks = experiment_for(arguments, 0), arguments.attack or [*PUBLISHED, *ADAPTIVE]
-    title = "Leak after the first steps; the last column is the worst of all windows"
-    header(title, "Defense", "Loss", *attacks, "Worst")
-    for spec in arguments.protect or DEFENSES:
-        case = Case(arguments, experiment, spec)
-        loss, results = case.run["loss"], fitting(case, attacks)
-        worst = max(leak(result, EVERY_WINDOW) or 0 for result in results if result)
-        cells = (cell([result], ("last", "generation")) if result else "-" for result in results)
-        row(f"`{spec}`", f"{loss:.2f}", *cells, spread([worst]))
-    row("untuned", spread([Case(arguments, experiment).untuned()]), *["-"] * (len(attacks) + 1))
+    experiment = experiment_for(arguments, 0)
+    cases = [Case(arguments, experiment, spec) for spec in arguments.protect or DEFENSES]
+    untuned, no_trunk, plain = (Case(arguments, experiment, each) for each in (*CONTROLS, "none"))
+    title = f"Task scores on {len(plain.run['scores'])} records"
+    header(title, "Defense", "Loss", "Exact", "ROUGE-L", "ROUGE-L lost", "Gain kept")
+    gains = {}
+    for case in (untuned, no_trunk, *cases):
+        gains[case.spec] = gain_kept(case, plain, untuned, arguments.score)
+        scores = (f"{mean_score(case, each):.2f}" for each in ("loss", "exact", "rouge_l"))
+        lost = interval(cost(case, plain, "rouge_l"), "z.1%")
+        row(f"`{case.spec}`", *scores, lost, interval(gains[case.spec]))
+
+    attacks = arguments.attack or (*ADAPTIVE, *PUBLISHED)
+    header("Leak in the worst window that `train` sends", "Defense", *attacks)
+    results = {}
+    for case in cases:
+        found = [case.attacked(name) if is_tried(case, name) else None for name in attacks]
+        row(f"`{case.spec}`", *(cell([each], SENT_BY_TRAIN) if each else "-" for each in found))
+        results[case.spec] = list(filter(None, found))
+    frontier(results, gains, arguments.out / "frontier.svg")
+
+
+def is_tried(case, attack):
+    """Unless attacks are named, the slow ones meet only the defenses that they were made for."""
+    if case.arguments.attack or case.arguments.thorough:
+        return True
+    if attack == "decipher":
+        return any(Channel.FORWARD in each.method.covers for each in case.trial.protections)
+    return attack in ADAPTIVE or case.spec in ("none", *LEARNED)
+
+
+def frontier(results, gains, path):
+    header("The frontier: the best attack on each part", "Defense", "Gain kept", *PANELS)
+    points = []
+    for spec in sorted(filter(gains.get, results), key=lambda spec: -gains[spec].value):
+        leaks = {
+            name: worst_leak(results[spec], SENT_BY_TRAIN, parts) for name, parts in PANELS.items()
+        }
+        row(f"`{spec}`", interval(gains[spec]), *map(interval, leaks.values()))
+        # An attack that failed is no evidence of a low leak.
+        if all(each.status != "failed" for each in results[spec]):
+            points.append((spec, gains[spec], leaks))
+    if points:
+        draw_frontier(points, gains[NO_TRUNK], path)
 
 
 def learned(arguments):
@@ -124,7 +188,7 @@ def learned(arguments):
     specs = arguments.protect or LEARNED
     cases = [[Case(arguments, experiment, spec) for experiment in experiments] for spec in specs]
     header(f"Mean and range over {len(experiments)} seeds", "Figure", *(f"`{s}`" for s in specs))
-    row("Loss", *(spread([case.run["loss"] for case in seeds]) for seeds in cases))
+    row("Loss", *(spread([mean_score(case, "loss") for case in seeds]) for seeds in cases))
     for index, title in enumerate(("Distances kept", "Neighbours that share a token")):
         row(title, *(spread([geometry(case)[index] for case in seeds]) for seeds in cases))
     for name in arguments.attack or ("sip", "bisr", "pidi", *ADAPTIVE, *GEOMETRIC):
@@ -180,7 +244,7 @@ def scale(arguments):
         )
         cases = [Case(arguments, experiment) for experiment in experiments]
         cells = (cell([case.attacked(attack) for case in cases], ("last",)) for attack in attacks)
-        row(name, spread([case.run["loss"] for case in cases]), *cells)
+        row(name, spread([mean_score(case, "loss") for case in cases]), *cells)
 
 
 def papers(arguments):
@@ -194,35 +258,46 @@ def papers(arguments):
             results = fitting(case, attacks)
             scores = [result and _late(result, "rouge_l") for result in results]
             blind = max(_late(result, "blind_rouge_l") or 0 for result in results if result)
-            row(name, *(spread([each]) for each in (case.run["loss"], *scores, blind, *figures)))
+            loss = mean_score(case, "loss")
+            row(name, *(spread([each]) for each in (loss, *scores, blind, *figures)))
 
 
 STUDIES = {"matrix": matrix, "learned": learned, "scale": scale, "papers": papers}
 
 
-def main(command_line=None):
+def parse(command_line):
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("data", type=Path)
-    parser.add_argument("aux", type=Path)
+    parser.add_argument("aux", type=Path, nargs="?")
+    parser.add_argument("--classes", type=int, help="how many of the responses to keep")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--study", nargs="+", choices=STUDIES, default=["matrix"])
     parser.add_argument("--protect", nargs="+", help="SPECs, in place of the study's own")
     parser.add_argument("--attack", nargs="+", help="in place of the study's own")
+    parser.add_argument("--thorough", action="store_true", help="every attack on every defense")
     parser.add_argument("--paper", action="store_true", help="attack at the papers' settings")
-    parser.add_argument("--model", default="openai-community/gpt2")
-    parser.add_argument("--cut", type=Cut.parse, default=Cut(head=2, tail=2))
+    parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--cut", type=Cut.parse, default=Cut(head=1, tail=1))
     parser.add_argument("--steps", type=int, default=64)
-    parser.add_argument("--batch-size", type=int, default=4)
-    parser.add_argument("--lr", type=float, default=1e-3)
+    parser.add_argument("--batch-size", type=int, default=8)
+    parser.add_argument("--lr", type=float, default=2e-3)
+    parser.add_argument("--schedule", default="linear")
+    parser.add_argument("--score", choices=("exact", "rouge_l", "loss"), default="exact")
     parser.add_argument("--max-tokens", type=int, default=64)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--held-out", type=int, default=24, help="records behind each loss")
-    parser.add_argument("--sample", type=int, default=4, help="records attacked in each window")
+    parser.add_argument("--held-out", type=int, default=40, help="5 times as many are scored")
+    parser.add_argument("--sample", type=int, default=32, help="records attacked in each window")
     parser.add_argument("--slow-sample", type=int, default=2, help="the same, for slow attacks")
     arguments = parser.parse_args(command_line)
-    arguments.files = arguments.data, arguments.aux
+    if arguments.classes:
+        choose_classes(arguments)
+    return arguments
+
+
+def main(command_line=None):
+    arguments = parse(command_line)
     for study in arguments.study:
         STUDIES[study](arguments)
 

@@ -4,10 +4,14 @@ import peft
 import pytest
 import torch
 import transformers
+from rigs import new_session
+from tiny import random_examples
 
 import splitward
 from benchmarks import cases, matrix
+from splitward.auditing.record import continued
 from splitward.data.encoding import encode_prompt
+from splitward.data.example import Example
 from splitward.data.reading import sample_path
 from splitward.secret import Secret
 
@@ -68,13 +72,28 @@ def test_dualguards_adapter_holds_the_warmed_head(train, tiny_checkpoint, tiny_f
 
 def test_the_matrix_keeps_its_results(tiny_folder, decoy_file, tmp_path, capsys, monkeypatch):
     command = [sample_path(), decoy_file, "--out", tmp_path, "--model", tiny_folder, "--cut", "1,1"]
-    command += ["--steps", 2, "--held-out", 2, "--sample", 2, "--max-tokens", 40, "--study"]
-    command += ["matrix", "--protect", "none", "dp-forward", "--attack", "nearest"]
+    command += ["--steps", 2, "--held-out", 2, "--sample", 2, "--max-tokens", 40, "--score"]
+    command += ["loss", "--protect", "none", "dp-forward", "--attack", "nearest"]
     matrix.main(list(map(str, command)))
     table = capsys.readouterr().out
-    leaks = [float(line.split("|")[-2]) for line in table.splitlines() if "`" in line]
+    gains, leaks = (
+        [float(line.split("|")[-2].split()[0]) for line in rows.splitlines()[2:]]
+        for rows in table.split("\n\n")[1:4:2]
+    )
+    assert (gains[0], gains[2]) == (0, 1)  # Of the untuned model, and of no defense.
     assert leaks[0] > 0.5 > leaks[1]
+    assert "dp-forward" in (tmp_path / "frontier.svg").read_text()
     monkeypatch.delattr(cases, "fine_tune")
     monkeypatch.delattr(cases, "attack")
     matrix.main(list(map(str, command)))
     assert capsys.readouterr().out == table
+
+
+def test_the_matrix_scores_as_greedy_answers_and_the_loss_would(tiny_checkpoint):
+    session, (prompt,) = new_session(tiny_checkpoint), random_examples(1)
+    prompt = Example(prompt.ids, prompt.parts, (False,) * len(prompt))
+    answer = [token for _, token in session.generate([prompt], (), 4)]
+    records = [continued(prompt, each) for each in (answer, [*answer[:3], answer[3] ^ 1])]
+    scores = cases.task_scores(session, records)
+    assert [(each["exact"], each["rouge_l"]) for each in scores] == [(1, 1), (0, 0.75)]
+    assert [each["loss"] for each in scores] == pytest.approx(session.summed_losses(records), 1e-4)
