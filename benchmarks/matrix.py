@@ -20,10 +20,20 @@ from statistics import fmean
 
 import torch
 
-from benchmarks.cases import CONTROLS, EVERY_WINDOW, NO_TRUNK, SLOW, Case, Experiment, Withhold, kept
+from benchmarks.cases import (
+    CONTROLS,
+    EVERY_WINDOW,
+    NO_TRUNK,
+    SLOW,
+    Case,
+    Experiment,
+    Withhold,
+    kept,
+)
 from benchmarks.frontier import cost, draw_frontier, gain_kept, mean_score, worst_leak
-from splitward.attacks.forward.decipher import Decipher
+from splitward.attacks.forward.decipher import BlackBoxAttack
 from splitward.attacks.knowledge import Knowledge
+from splitward.attacks.recovery import REGISTRY
 from splitward.attacks.rehearsal import own_ends, sent_states
 from splitward.auditing.attack import choose_windows
 from splitward.auditing.config import configure
@@ -31,7 +41,6 @@ from splitward.auditing.options import AuditOptions
 from splitward.auditing.sample import draw_sample, open_source
 from splitward.data.example import Part
 from splitward.data.records import Columns
-from splitward.methods import Channel
 from splitward.model.checkpoint import open_checkpoint
 from splitward.settings import Cut, TrainSettings
 
@@ -51,11 +60,12 @@ DEFENSES = (
     "admi",
 )
 LEARNED = ("dualguard", "admi")
-PUBLISHED = ("sip", "tag", "bisr", "completion", "pidi")
-ADAPTIVE = ("decode", "relearn", "labels")
+ADAPTIVE = ("decode", "labels", "decipher", "decipher-backward")
 # `train` takes a warm-up's steps at home.
 SENT_BY_TRAIN = ("first", "last", "generation")
 PANELS = {"Prompts": ("prompt",), "Responses": ("response", "text")}
+DOUBTED = " ?"
+"""Marks a figure that is only a floor: by the attack's own check, there was more to read."""
 GEOMETRIC = ("align", "prompt-inference")
 # DualGuard's Table 1 by its own names, with the ROUGE-L of SIP, TAG and its best attack.
 TABLE_ONE = {
@@ -86,7 +96,8 @@ def cell(results, windows):
     if any(result.status == "failed" for result in results):
         return "failed"
     leaks = [worst_leak([result], windows) for result in results]
-    return interval(*leaks) if len(leaks) == 1 else spread([each and each.value for each in leaks])
+    shown = interval(*leaks) if len(leaks) == 1 else spread([each and each.value for each in leaks])
+    return shown + DOUBTED * any(result.doubt for result in results)
 
 
 def row(*cells):
@@ -124,16 +135,23 @@ def experiment_for(arguments, seed, **changes):
     options = AuditOptions(sample=arguments.held_out)
     config = configure(open_checkpoint(settings.model), settings, options)
     sample = draw_sample(open_source(arguments.data, Columns(), arguments.aux, options), config)
-    knowledge = Knowledge(config.checkpoint, config.compute, sample.aux_texts, seed, plugins=[Withhold])
+    public = config.checkpoint, config.compute, sample.aux_texts
+    knowledge = Knowledge(*public, seed, plugins=[Withhold])
     files = [path.read_bytes() for path in (arguments.data, arguments.aux) if path]
     inputs = short_digest(chosen, arguments.held_out, arguments.sample, str(arguments.cut), files)
     return Experiment(config, sample, knowledge, arguments.out / f"seed-{seed}-{inputs}")
 
 
 def fitting(case, attacks):
-    """Each attack's result. `relearn` is slow, and has nothing to learn of a public head."""
-    learns = Decipher.by_default(case.trial.protections)
-    return [case.attacked(name) if learns or name != "relearn" else None for name in attacks]
+    """Each attack's result. Those that learn are slow, and run only where an audit runs them."""
+    methods = (REGISTRY.parse(name).method for name in attacks)
+    skipped = (
+        issubclass(method, BlackBoxAttack) and not method.by_default(case.trial.protections)
+        for method in methods
+    )
+    return [
+        None if skip else case.attacked(name) for name, skip in zip(attacks, skipped, strict=True)
+    ]
 
 
 def matrix(arguments):
@@ -149,23 +167,14 @@ def matrix(arguments):
         lost = interval(cost(case, plain, "rouge_l"), "z.1%")
         row(f"`{case.spec}`", *scores, lost, interval(gains[case.spec]))
 
-    attacks = arguments.attack or (*ADAPTIVE, *PUBLISHED)
+    attacks = arguments.attack or ADAPTIVE
     header("Leak in the worst window that `train` sends", "Defense", *attacks)
     results = {}
     for case in cases:
-        found = [case.attacked(name) if is_tried(case, name) else None for name in attacks]
+        found = fitting(case, attacks)
         row(f"`{case.spec}`", *(cell([each], SENT_BY_TRAIN) if each else "-" for each in found))
         results[case.spec] = list(filter(None, found))
     frontier(results, gains, arguments.out / "frontier.svg")
-
-
-def is_tried(case, attack):
-    """Unless attacks are named, the slow ones meet only the defenses that they were made for."""
-    if case.arguments.attack or case.arguments.thorough:
-        return True
-    if attack == "decipher":
-        return any(Channel.FORWARD in each.method.covers for each in case.trial.protections)
-    return attack in ADAPTIVE or case.spec in ("none", *LEARNED)
 
 
 def frontier(results, gains, path):
@@ -175,10 +184,11 @@ def frontier(results, gains, path):
         leaks = {
             name: worst_leak(results[spec], SENT_BY_TRAIN, parts) for name, parts in PANELS.items()
         }
-        row(f"`{spec}`", interval(gains[spec]), *map(interval, leaks.values()))
+        mark = DOUBTED * any(each.doubt for each in results[spec])
+        row(f"`{spec}`{mark}", interval(gains[spec]), *map(interval, leaks.values()))
         # An attack that failed is no evidence of a low leak.
         if all(each.status != "failed" for each in results[spec]):
-            points.append((spec, gains[spec], leaks))
+            points.append((spec + mark, gains[spec], leaks))
     if points:
         draw_frontier(points, gains[NO_TRUNK], path)
 
@@ -276,7 +286,6 @@ def parse(command_line):
     parser.add_argument("--study", nargs="+", choices=STUDIES, default=["matrix"])
     parser.add_argument("--protect", nargs="+", help="SPECs, in place of the study's own")
     parser.add_argument("--attack", nargs="+", help="in place of the study's own")
-    parser.add_argument("--thorough", action="store_true", help="every attack on every defense")
     parser.add_argument("--paper", action="store_true", help="attack at the papers' settings")
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--cut", type=Cut.parse, default=Cut(head=1, tail=1))
