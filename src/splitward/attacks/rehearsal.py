@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Sequence
-from functools import partial
 from itertools import takewhile
 
 import torch
@@ -13,7 +12,7 @@ from splitward.attacks.knowledge import Knowledge
 from splitward.attacks.solvers.budget import check_budget
 from splitward.attacks.solvers.prefixes import TOKENS_AT_ONCE, Prefixes, runs
 from splitward.attacks.solvers.probing import Scaling, TokenProbe
-from splitward.attacks.solvers.rounded import round_blocks
+from splitward.attacks.solvers.rounded import can_round, round_blocks
 from splitward.attacks.view import ServerView
 from splitward.data.encoding import encode, encode_prompt, labelled_example
 from splitward.data.example import Example, Part
@@ -34,6 +33,8 @@ ROW_TOKENS = 64
 _CONTEXT_TOKENS = 7
 _QUICK, _THOROUGH = (1, 3), (3, 12)
 """A probe's blocks for signatures, and its tokens to fit on for each unit of width."""
+_MOST_ROUNDING = 0.12
+"""Of a state's size. Noise of eight times this still leaves 99% of the tokens readable."""
 _CLEAR = 8
 """How far out tokens must lie, in spreads of context and noise, for a quick probe to do as well."""
 SAMPLED_TEXT = "With no auxiliary text, it learns from text sampled from the public model."
@@ -113,6 +114,28 @@ def own_ends(view: ServerView, specs: ProtectionSpecs, attempt: int = 0) -> Clie
     return ends
 
 
+def is_shallow(view: ServerView) -> bool:
+    """Whether the head has at most half of the blocks. Later, context starts to bury the token."""
+    return 2 * view.cut.head <= view.knowledge.checkpoint.blocks
+
+
+def quick_head(view: ServerView) -> Slice:
+    """The public head in 8 bits, where that is shown to move its states little; else as it is."""
+    knowledge, exact = view.knowledge, view.public_head
+
+    def choose() -> Slice | None:
+        if not (is_shallow(view) and can_round(exact)) or Prefixes(exact, [1]).is_abrupt:
+            return None
+        rough = round_blocks(knowledge.head(view.cut.head))
+        rows = random_tokens(vocabulary(exact), 64, 0).view(4, 16)
+        true, near = (head_states(each, rows)[:, 1:].flatten(0, 1) for each in (exact, rough))
+        scaling = Scaling.of(true)
+        errors = scaling.difference(near - true).norm(dim=1) / scaling(true).norm(dim=1)
+        return rough if errors.quantile(0.9) < _MOST_ROUNDING else None
+
+    return knowledge.fitted(("quick head", view.cut.head), choose) or exact
+
+
 def states_after(head: Slice, context: Tensor) -> Tensor:
     """[vocabulary, width]: the state of every token, if it followed `context`."""
     device, prefixes = head.compute.device, Prefixes(head, [len(context) + 1])
@@ -163,7 +186,7 @@ def probe_of(view: ServerView, head: Slice, copies: int = 1) -> TokenProbe:
     It is for states that are the mean of `copies` crossings. A quick fit serves unless most of the
     model is in the head, or it shows that noise leaves the tokens hard to tell apart.
     """
-    if 2 * view.cut.head <= view.knowledge.checkpoint.blocks:
+    if is_shallow(view):
         probe = _fit_probe(view, head, copies, *_QUICK)
         if probe.sizes.median() > _CLEAR:
             return probe
@@ -189,7 +212,10 @@ def fitted_probe(view: ServerView, copies: int = 1) -> TokenProbe:
     """`probe_of` the public head, which is fitted once and kept."""
     knowledge, specs = view.knowledge, distortions(view.protections)
     key = f"probe {view.cut.head} {spec_text(specs)} {copies} {knowledge.seed}"
-    fit = partial(probe_of, view, view.public_head, copies)
+
+    def fit() -> TokenProbe:
+        return probe_of(view, quick_head(view), copies)
+
     # An outsider's code may change under one name, and a stale probe would look like privacy.
     if plugins := plugins_in(specs):
         return knowledge.fitted((key, *plugins), fit)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from splitward.attacks.base import BatchAttack, Guess, shows_states
-from splitward.attacks.rehearsal import fitted_probe, openers, token_table
+from splitward.attacks.rehearsal import fitted_probe, openers, quick_head, token_table
 from splitward.attacks.sequences import SequenceBatch
 from splitward.attacks.solvers.linear import Neighbours
 from splitward.attacks.solvers.priors import Forecast, by_rank
@@ -35,6 +35,7 @@ class Decode(BatchAttack):
     def fit(self, view: ServerView) -> None:
         super().fit(view)
         self._head, self._probe = view.public_head, fitted_probe(view)
+        quick_head(view)  # A probe from the cache has not made it.
 
     def read_batch(self, batch: SequenceBatch) -> list[Guess]:
         search = self.search(self.states(batch), batch.lengths)
@@ -45,7 +46,9 @@ class Decode(BatchAttack):
         return batch.sent
 
     def search(self, states: Tensor, lengths: Sequence[int], sweeps: int = _SWEEPS) -> TokenSearch:
-        head = self._head
+        # One sweep is a step of another attack, which goes on to learn from the exact states.
+        is_plain = sweeps > 1 and self._head is self.view.public_head
+        head = quick_head(self.view) if is_plain else self._head
         search = TokenSearch(head, self._probe, states, lengths, openers(head))
 
         def forecast() -> Forecast:

@@ -2,9 +2,11 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding
 
 TINY = 1e-20
 _STRIPES = 32
+_GATHERED = 16
 QUERIES_AT_ONCE = 160
 """Their scores take under 32 MiB, above which each chunk would be new pages from the system."""
 
@@ -89,8 +91,9 @@ class Table:
 
     def scores(self, queries: Tensor, ids: Tensor) -> Tensor:
         """The [queries, count] products with the rows `ids`, in float32."""
-        pieces = zip(queries.split(QUERIES_AT_ONCE), ids.split(QUERIES_AT_ONCE), strict=True)
-        return torch.cat([(self.rows[some].float() @ q[:, :, None])[..., 0] for q, some in pieces])
+        pieces = zip(queries.split(_GATHERED), ids.split(_GATHERED), strict=True)
+        rows = ((q, embedding(some, self.rows).float()) for q, some in pieces)
+        return torch.cat([(q[:, None] @ some.mT)[:, 0] for q, some in rows])
 
 
 class Neighbours:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 from typing import NoReturn
 
@@ -47,8 +48,6 @@ class Prefixes:
         self.part, self.lengths = part, list(lengths)
         self.two_way = part.checkpoint.is_encoder
         """In an encoder a token sees its whole sequence, not only its prefix."""
-        self.is_abrupt = any(weight.ndim == 3 for weight in part.parameters())
-        """Whether the blocks have experts or convolutions, whose weights have a third dimension."""
         self.starts = [0, *accumulate(lengths)]
         device = part.compute.device
         self.positions = Packed(lengths).positions.to(device)
@@ -57,6 +56,11 @@ class Prefixes:
         self.mixed: dict[int, Tensor] = {}
         """[places, width]: what entered each mixer. Its state at every place would be too large."""
         self._reached: dict[tuple[int, int], tuple[int, MixerState]] = {}
+
+    @cached_property
+    def is_abrupt(self) -> bool:
+        """Whether the blocks have experts or convolutions, whose weights have a third dimension."""
+        return any(weight.ndim == 3 for weight in self.part.parameters())
 
     def state_before(self, mixer: Mixer, start: int, place: int) -> MixerState:
         """A mixer's state before `place`, in the sequence that begins at `start`.

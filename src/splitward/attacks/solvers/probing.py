@@ -9,8 +9,9 @@ from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding
 
-from splitward.attacks.solvers.linear import TINY, Table, product, ridge, shrinkage, whitener
+from splitward.attacks.solvers.linear import TINY, product, ridge, shrinkage, whitener
 from splitward.attacks.solvers.rounded import SketchedTable, product_with
 
 _MOST_SPREADS = 24
@@ -55,7 +56,7 @@ class TokenProbe:
     """[vocabulary, width] unit rows: where each token's states lie."""
     sizes: Tensor
     """[vocabulary]: how far out they lie."""
-    _table: Table = field(init=False, repr=False, compare=False)
+    _table: SketchedTable = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "_table", SketchedTable(self.directions))
@@ -125,7 +126,7 @@ class TokenProbe:
 
     def point(self, ids: Tensor) -> Tensor:
         """Where these tokens' states lie on average."""
-        return self.directions[ids] * self.sizes[ids][..., None]
+        return embedding(ids, self.directions) * self.sizes[ids][..., None]
 
     def log_likelihood(self, along: Tensor, ids: Tensor) -> Tensor:
         """Of tokens, up to a constant, given a point's projections `along` their directions."""
@@ -134,15 +135,18 @@ class TokenProbe:
         return (along.clamp_min(0).square() - stretch) / 2
 
     def best(
-        self, points: Tensor, count: int, log_prior: Tensor, among: Tensor | None = None
+        self, points: Tensor, count: int, log_prior: Tensor, among: Tensor | None = None, spare: float = 0.0
     ) -> Tensor:
-        """The [tokens, count] likeliest tokens, best first: of all, or `among` each point's own."""
+        """The [tokens, count] likeliest tokens, best first: of all, or `among` each point's own.
+
+        A search that checks them may `spare` a share of the points a look at the whole vocabulary.
+        """
         size = float(self.sizes.median())
         # Strong evidence is overconfident, as context is far from Gaussian.
         weight = max(_LEAST_PRIOR_WEIGHT, 1 / max(size, 1))
         bias = (weight * (log_prior - log_prior.mean())).to(self.dtype)
         if among is None:
-            scores, ids = self._table.ranked(points, count + 8, bias)
+            scores, ids = self._table.ranked(points, count + 8, bias, spare=spare)
             along = scores - bias[ids]
         else:
             along, ids = self._table.scores(points, among), among

@@ -1,7 +1,7 @@
-"""Products in 8-bit integers, for work that only shortlists.
+"""Products in 8-bit integers, for work that can bear a little noise.
 
 They take half the time of float32 on a CPU with no fast bfloat16, and are right to a few percent.
-No verified guess rests on them. Elsewhere, and for small matrices, the products here are plain.
+Elsewhere, and for small matrices, the products here are plain.
 """
 
 from collections.abc import Callable
@@ -21,7 +21,8 @@ _INPUT_STEPS, _WEIGHT_STEPS = 127, 63
 _OUTLIERS = 8
 _SKETCHED = 4
 """A sketch has one coordinate in this many."""
-_RESCORED, _SURE = 48, 3.0
+_PARTS, _LEADERS = 7, 8
+_SURE = 3.0
 
 Product = Callable[[Tensor, Tensor | None], Tensor]
 """From [..., in] inputs and an optional [out] bias to [..., out]."""
@@ -29,10 +30,15 @@ Product = Callable[[Tensor, Tensor | None], Tensor]
 
 def product_with(weight: Tensor, outliers: int = 0) -> Product:
     """Prepare to multiply by an [out, in] matrix. The `outliers` largest inputs stay exact."""
-    is_float32_cpu = weight.is_cpu and weight.dtype == torch.float32
-    if is_float32_cpu and weight.numel() >= _SMALLEST and torch.cpu.get_capabilities().get("avx2"):
+    if _gains(weight):
         return _Rounded(weight.detach(), outliers)
     return lambda inputs, bias: linear(inputs, weight, bias)
+
+
+def _gains(weight: Tensor) -> bool:
+    is_float32_cpu = weight.is_cpu and weight.dtype == torch.float32
+    has_kernel = bool(torch.cpu.get_capabilities().get("avx2"))
+    return is_float32_cpu and has_kernel and weight.numel() >= _SMALLEST
 
 
 class _Rounded:
@@ -46,24 +52,35 @@ class _Rounded:
             even = rows / self._columns
             steps.append(even.abs().amax(1) / _WEIGHT_STEPS + TINY)
             rounded.copy_(even.div_(steps[-1][:, None]).round_())
-        self._packed = torch.ops.onednn.qlinear_prepack(whole, None), torch.cat(steps)
+        packed = torch.ops.onednn.qlinear_prepack(whole, None)
+        self._packed = packed, torch.cat(steps), torch.zeros(1, dtype=torch.long)
+        self._exact: tuple[Tensor, Tensor] | None = None
 
     def __call__(self, inputs: Tensor, bias: Tensor | None) -> Tensor:
         rows = inputs.flatten(0, -2)
+        if self._outliers and self._exact is None:
+            # The same few columns are huge for every token, so the first call shows which.
+            sizes = (rows * self._columns).abs().median(0).values
+            largest = sizes.topk(self._outliers).indices
+            self._exact, self._columns[largest] = (largest, self._weight[:, largest].T.clone()), 0
         even = rows * self._columns
-        largest = even[:: max(1, len(even) // 32)].abs().mean(0).topk(self._outliers).indices
-        step = even.index_fill_(1, largest, 0).abs().amax(1, keepdim=True) / _INPUT_STEPS + TINY
+        step = even.abs().amax(1, keepdim=True).div_(_INPUT_STEPS).add_(TINY)
         whole = even.div_(step).add_(128.5).to(torch.uint8)
         output: Tensor = torch.ops.onednn.qlinear_pointwise(
-            whole, 1.0, 128, *self._packed, largest.new_zeros(1), None,
-            1.0, 0, torch.float32, "none", [], "",
-        )  # fmt: skip
-        output = (
-            output.mul_(step) if bias is None else torch.addcmul(bias, output, step, out=output)
+            whole, 1.0, 128, *self._packed, None, 1.0, 0, torch.float32, "none", [], ""
         )
-        if self._outliers:
-            output.addmm_(rows[:, largest], self._weight[:, largest].T)
+        if bias is None:
+            output *= step
+        else:
+            torch.addcmul(bias, output, step, out=output)
+        if self._exact:
+            output.addmm_(rows.index_select(1, self._exact[0]), self._exact[1])
         return output.view(*inputs.shape[:-1], -1)
+
+
+def can_round(part: Slice) -> bool:
+    """Whether `round_blocks` would change anything."""
+    return any(map(_gains, part.block(part.blocks[0]).parameters()))
 
 
 def round_blocks(part: Slice) -> Slice:
@@ -94,27 +111,39 @@ class SketchedTable(RoundedTable):
 
     def __init__(self, rows: Tensor) -> None:
         super().__init__(rows)
-        self._sketch = RoundedTable(rows[:, ::_SKETCHED] * _SKETCHED)
+        is_large = rows.is_cpu and len(rows) >= 2048 and rows.shape[1] >= 256
+        # Each part's scores stay in the cache. Rows are dealt out, so that no part has all the best.
+        parts = (rows[part::_PARTS, ::_SKETCHED] * _SKETCHED for part in range(_PARTS * is_large))
+        self._sketches = list(map(RoundedTable, parts))
 
     def ranked(
-        self, queries: Tensor, count: int, bias: Tensor | None = None
+        self, queries: Tensor, count: int, bias: Tensor | None = None, *, spare: float = 0.0
     ) -> tuple[Tensor, Tensor]:
-        is_quicker = 2 * count <= _RESCORED and self.rows.numel() >= 16 * _SMALLEST
-        found = []
+        """As a `Table`'s. A caller that checks the results may `spare` a share of unsure queries."""
+        found, is_quicker = [], self._sketches and 2 * count <= _PARTS * _LEADERS
         for some in queries.split(QUERIES_AT_ONCE):
             if not is_quicker:
                 found.append(super().ranked(some, count, bias))
                 continue
-            rough, ids = self._sketch.ranked(some[:, ::_SKETCHED], _RESCORED, bias)
-            scores, order = (self.scores(some, ids) + (0 if bias is None else bias[ids])).topk(
-                count
-            )
-            ids = ids.gather(1, order)
-            # The standard error of a product that is estimated from a sample of its terms.
-            error = some.norm(dim=1) * ((_SKETCHED - 1) / some.shape[1]) ** 0.5
-            if len(unsure := (scores[:, 0] - rough[:, -1] < _SURE * error).nonzero()[:, 0]):
+            scores, ids, unsure = self._sketch(some, count, bias)
+            if len(unsure) > spare * QUERIES_AT_ONCE:
                 scores[unsure], ids[unsure] = super().ranked(some[unsure], count, bias)
             is_quicker = len(unsure) < 0.7 * len(some)
             found.append((scores, ids))
         scores, ids = map(torch.cat, zip(*found, strict=True))
         return scores, ids
+
+    def _sketch(self, queries: Tensor, count: int, bias: Tensor | None) -> tuple[Tensor, ...]:
+        """The best leaders' scores and row numbers, and the queries that may have a better row."""
+        bias = self.rows.new_zeros(len(self.rows)) if bias is None else bias
+        short, lasts, leaders = queries[:, ::_SKETCHED].contiguous(), [], []
+        for part, sketch in enumerate(self._sketches):
+            rough, ids = sketch.ranked(short, _LEADERS, bias[part::_PARTS].contiguous())
+            lasts.append(rough[:, -1])
+            leaders.append(ids * _PARTS + part)
+        ids = torch.cat(leaders, 1)
+        scores, order = (self.scores(queries, ids) + bias[ids]).topk(count)
+        # The standard error of a product that is estimated from a sample of its terms.
+        error = queries.norm(dim=1) * ((_SKETCHED - 1) / queries.shape[1]) ** 0.5
+        unsure = scores[:, 0] - torch.stack(lasts).amax(0) < _SURE * error
+        return scores, ids.gather(1, order), unsure.nonzero()[:, 0]

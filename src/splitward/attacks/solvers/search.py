@@ -27,7 +27,9 @@ _SPARSE = 0.1
 """While under this share of the guesses change, the errors in a prefix do not add up."""
 _HOPELESS, _STUCK = 0.25, 0.8
 _SCOUTS, _SCOUTED = 3, 3
-_RIVALS = 16
+_RIVALS, _FIRST_RIVALS = 16, 4
+_SPARED = 0.15
+_DECISIVE = 0.25
 _NEAR = 3
 """How many tokens after a changed one are run again, even if their costs are usual."""
 
@@ -49,7 +51,8 @@ class TokenSearch:
         self.positions = self.prefixes.positions
         self._all = torch.arange(len(observed), device=observed.device)
         rank = by_rank(probe.vocabulary, observed.device)
-        self._rivals = probe.best(probe.locate(observed, self.positions), _RIVALS, rank.log())
+        points = probe.locate(observed, self.positions)
+        self._rivals = probe.best(points, _RIVALS, rank.log(), spare=_SPARED)
         self.shortlist = self._rivals[:, :4].clone()
         # A first state says little through the probe, so the usual openers start as the guess.
         first = self.positions == 0
@@ -57,8 +60,9 @@ class TokenSearch:
             [openers.expand(len(lengths), -1), self.shortlist[first, : 4 - len(openers)]], 1
         )
         self.ids = self.shortlist[:, 0].clone()
+        self._certain = torch.zeros_like(first)
         if not self.prefixes.two_way:
-            self.ids[first] = self._check_firsts(first)
+            self._check_firsts(first, openers)
         self.states = self.prefixes.write(self._all, self.ids)
         self._average = (
             self.states[~first].mean(0) if len(self.ids) > len(lengths) else probe.centre
@@ -72,19 +76,24 @@ class TokenSearch:
         """Each guess's probability among the tokens last tried in its place."""
         self._stale = torch.zeros_like(self.ids, dtype=torch.bool)
 
-    def _check_firsts(self, first: Tensor) -> Tensor:
+    def _check_firsts(self, first: Tensor, openers: Tensor) -> None:
         """Try each sequence's first token alone, since a wrong one would move every later state."""
-        options, head = self.shortlist[first], self.prefixes.part
+        rivals, head = self._rivals[first, :_FIRST_RIVALS], self.prefixes.part
+        options = torch.cat([openers.expand(len(rivals), -1), rivals], 1)
         ids, index = options.unique(return_inverse=True)
         alone = Prefixes(head, [1] * len(ids)).write(torch.arange(len(ids)).to(ids), ids)
         left = (self.observed[first, None] - alone[index]) / self.probe.spread
         costs = left.square_().log1p_().sum(2)
-        costs[:, 0] /= 2  # Only a far better fit displaces the first guess.
-        return options.gather(1, costs.argmin(1, keepdim=True))[:, 0]
+        least, column = costs.min(1)
+        best = options.gather(1, column[:, None])
+        runner_up = costs.masked_fill(options == best, torch.inf).amin(1)
+        self._certain[first] = least < _DECISIVE * runner_up
+        # Only a far better fit displaces the first guess.
+        self.ids[first] = best[:, 0].where(2 * least < costs[:, 0], options[:, 0])
 
     def unsettled(self) -> Tensor:
         """Where the residual leans towards a rival, or is so long that it might towards others."""
-        return self._unsettled.clone()
+        return self._unsettled & ~self._certain
 
     def states_of(self, ids: Tensor) -> Tensor:
         """The head's states for another guess at the same sequences."""
@@ -135,7 +144,7 @@ class TokenSearch:
             found = self.probe.best(aims, width, log_prior, self._rivals[places])
             is_poor = (found[:, 0] != ids).float().mean() > _SPARSE
             if (odd := is_poor | (self.surprise()[places] > 1)).any():
-                found[odd] = self.probe.best(aims[odd], width, log_prior)
+                found[odd] = self.probe.best(aims[odd], width, log_prior, spare=_SPARED)
         suggested = self.prior.suggestions(places, width // 2)
         options = torch.cat([ids[:, None], found, self.shortlist[places], suggested], 1)
         wanted = ~(options[:, :, None] == options[:, None, :]).tril(-1).any(2)
