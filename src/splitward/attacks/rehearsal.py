@@ -1,8 +1,10 @@
 """The attacker's own runs of the public model and the protections, on text of its own."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import takewhile
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +13,7 @@ from splitward.attacks.base import NotApplicable, is_split
 from splitward.attacks.knowledge import Knowledge
 from splitward.attacks.solvers.budget import check_budget
 from splitward.attacks.solvers.prefixes import TOKENS_AT_ONCE, Prefixes, runs
+from splitward.attacks.solvers.priors import by_rank
 from splitward.attacks.solvers.probing import Scaling, TokenProbe
 from splitward.attacks.solvers.rounded import can_round, round_blocks
 from splitward.attacks.view import ServerView
@@ -29,14 +32,16 @@ from splitward.settings import TrainSettings
 from splitward.training.model import ClientModel
 from splitward.training.session import Session
 
+S = TypeVar("S", bound=Slice)
+
 ROW_TOKENS = 64
 _CONTEXT_TOKENS = 7
 _QUICK, _THOROUGH = (1, 3), (3, 12)
 """A probe's blocks for signatures, and its tokens to fit on for each unit of width."""
 _MOST_ROUNDING = 0.12
 """Of a state's size. Noise of eight times this still leaves 99% of the tokens readable."""
-_CLEAR = 8
-"""How far out tokens must lie, in spreads of context and noise, for a quick probe to do as well."""
+_HELD_OUT, _ENOUGH = 192, 0.9
+"""Tokens to test a quick probe on, and the share of them that it must name."""
 SAMPLED_TEXT = "With no auxiliary text, it learns from text sampled from the public model."
 _LONGEST = 256
 _SAMPLED_TOKENS = 48
@@ -119,21 +124,24 @@ def is_shallow(view: ServerView) -> bool:
     return 2 * view.cut.head <= view.knowledge.checkpoint.blocks
 
 
+def rough_copy(exact: S, make: Callable[[], S]) -> S | None:
+    """`make` another of `exact` in 8 bits, if that is quicker and its states are still close."""
+    # A router or a recurrence can turn a small error into a large one.
+    if not can_round(exact) or Prefixes(exact, [1]).is_abrupt:
+        return None
+    round_blocks(rough := make())
+    rows = random_tokens(vocabulary(exact), 64, 0).view(4, 16)
+    true, near = (head_states(each, rows)[:, 1:].flatten(0, 1) for each in (exact, rough))
+    scaling = Scaling.of(true)
+    errors = scaling.difference(near - true).norm(dim=1) / scaling(true).norm(dim=1)
+    return rough if errors.quantile(0.9) < _MOST_ROUNDING else None
+
+
 def quick_head(view: ServerView) -> Slice:
-    """The public head in 8 bits, where that is shown to move its states little; else as it is."""
-    knowledge, exact = view.knowledge, view.public_head
-
-    def choose() -> Slice | None:
-        if not (is_shallow(view) and can_round(exact)) or Prefixes(exact, [1]).is_abrupt:
-            return None
-        rough = round_blocks(knowledge.head(view.cut.head))
-        rows = random_tokens(vocabulary(exact), 64, 0).view(4, 16)
-        true, near = (head_states(each, rows)[:, 1:].flatten(0, 1) for each in (exact, rough))
-        scaling = Scaling.of(true)
-        errors = scaling.difference(near - true).norm(dim=1) / scaling(true).norm(dim=1)
-        return rough if errors.quantile(0.9) < _MOST_ROUNDING else None
-
-    return knowledge.fitted(("quick head", view.cut.head), choose) or exact
+    """The public head to check guesses with. Deep in a model, tokens differ too little to round."""
+    knowledge, head, blocks = view.knowledge, view.public_head, view.cut.head
+    fit = partial(rough_copy, head, partial(knowledge.head, blocks))
+    return (is_shallow(view) and knowledge.fitted(("rough head", blocks), fit)) or head
 
 
 def states_after(head: Slice, context: Tensor) -> Tensor:
@@ -152,7 +160,8 @@ def token_table(knowledge: Knowledge, blocks: int) -> Tensor:
     """[vocabulary, width]: every token's state after the first `blocks`, in one fixed context."""
 
     def fit() -> dict[str, Tensor]:
-        head = round_blocks(knowledge.head(blocks))
+        head = knowledge.head(blocks)
+        head = rough_copy(head, partial(knowledge.head, blocks)) or head
         return {"states": states_after(head, random_tokens(vocabulary(head), _CONTEXT_TOKENS, 0))}
 
     return knowledge.stored(f"table {blocks}", fit)["states"]
@@ -184,19 +193,22 @@ def probe_of(view: ServerView, head: Slice, copies: int = 1) -> TokenProbe:
     """A probe of `head` under the protection's distortions, fitted on random tokens.
 
     It is for states that are the mean of `copies` crossings. A quick fit serves unless most of the
-    model is in the head, or it shows that noise leaves the tokens hard to tell apart.
+    model is in the head, or noise or context makes it miss tokens that it was not fitted on.
     """
     if is_shallow(view):
-        probe = _fit_probe(view, head, copies, *_QUICK)
-        if probe.sizes.median() > _CLEAR:
+        probe, named = _fit_probe(view, head, copies, *_QUICK)
+        if named >= _ENOUGH:
             return probe
-    return _fit_probe(view, head, copies, *_THOROUGH)
+    return _fit_probe(view, head, copies, *_THOROUGH)[0]
 
 
-def _fit_probe(view: ServerView, head: Slice, copies: int, blocks: int, tokens: int) -> TokenProbe:
+def _fit_probe(
+    view: ServerView, head: Slice, copies: int, blocks: int, tokens: int
+) -> tuple[TokenProbe, float]:
+    """Fit a probe, and measure the share of other random tokens that it names."""
     knowledge, specs = view.knowledge, distortions(view.protections)
     length = min(ROW_TOKENS, knowledge.checkpoint.max_positions)
-    count = tokens * max(knowledge.checkpoint.width, 512) // length
+    count = (tokens * max(knowledge.checkpoint.width, 512) + _HELD_OUT) // length
     rows = random_tokens(vocabulary(head), count * length, knowledge.seed).view(count, length)
     sent = clean = head_states(head, rows).flatten(0, 1)
     if specs:
@@ -205,7 +217,13 @@ def _fit_probe(view: ServerView, head: Slice, copies: int, blocks: int, tokens: 
         sent = clean.lerp(sent_states(ends, list(map(as_example, rows.tolist()))), copies**-0.5)
     ids = rows.flatten().to(clean.device)
     positions = Packed([length] * count).positions.to(clean.device)
-    return TokenProbe.fit(signatures(view, blocks), ids, positions, sent, clean)
+    probe = TokenProbe.fit(
+        signatures(view, blocks), *(x[_HELD_OUT:] for x in (ids, positions, sent, clean))
+    )
+    tested = positions[:_HELD_OUT].nonzero()[:, 0]
+    points = probe.locate(sent[tested].float(), positions[tested])
+    best = probe.best(points, 1, by_rank(probe.vocabulary, ids.device).log())[:, 0]
+    return probe, float((best == ids[tested]).float().mean())
 
 
 def fitted_probe(view: ServerView, copies: int = 1) -> TokenProbe:

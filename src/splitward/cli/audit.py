@@ -1,5 +1,6 @@
 """The commands that measure a leak: audit, membership and trace-inversion; and methods."""
 
+import gc
 import json
 import sys
 from collections.abc import Sequence
@@ -113,9 +114,14 @@ def audit_command(
         attacks=attack,
     )
 
+    # Imports make a million objects that last, and looking among them for garbage takes seconds.
+    gc.disable()
     from splitward.auditing.audit import audit
     from splitward.auditing.recorded import audit_transcript
     from splitward.report.terminal import print_summary
+
+    gc.freeze()
+    gc.enable()
 
     if transcript:
         run = partial(audit_transcript, data, transcript)

@@ -1,8 +1,10 @@
 """Make slices trainable, through PEFT's LoRA or in full, under the whole model's names."""
 
+import threading
 import zlib
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
@@ -18,6 +20,8 @@ from splitward.settings import AdapterSettings
 
 Weights = dict[str, nn.Parameter]
 
+_injecting = threading.Lock()
+
 
 def make_trainable(tuning: AdapterSettings, *slices: Slice) -> Weights:
     """Give the slices trainable weights of their own. Tied weights stay tied among them."""
@@ -25,7 +29,7 @@ def make_trainable(tuning: AdapterSettings, *slices: Slice) -> Weights:
         return _copy_weights(slices)
     weights: Weights = {}
     for part in slices:
-        inject_adapter_in_model(lora_config(part.model, part.adapted, tuning), part.model)
+        add_adapter(lora_config(part.model, part.adapted, tuning), part.model)
         if part.compute.is_accelerator or part.compute.dtype == torch.float32:
             fuse_adapters(part.model)
         weights |= {
@@ -47,6 +51,16 @@ def fold_adapters(*slices: Slice) -> None:
                 folded = layer.get_delta_weight("default").add_(plain.weight)
                 plain.weight = nn.Parameter(folded, requires_grad=False)
                 part.model.set_submodule(path, plain)
+
+
+def add_adapter(config: LoraConfig, model: nn.Module) -> None:
+    """Have PEFT put LoRA on a model's layers, none of which is of bitsandbytes.
+
+    PEFT would import that to find out, which takes a second in every process.
+    """
+    absent = dict.fromkeys(("is_bnb_available", "is_bnb_4bit_available"), lambda: False)
+    with _injecting, patch.multiple("peft.tuners.lora.model", create=True, **absent):  # type: ignore[call-overload]
+        inject_adapter_in_model(config, model)
 
 
 def trainable_shapes(

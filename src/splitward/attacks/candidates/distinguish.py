@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 
 import torch
-from sklearn.feature_extraction.text import TfidfVectorizer
 from torch import Tensor
 from torch.nn.functional import normalize
 from torch.nn.utils.rnn import pad_sequence
@@ -169,6 +168,8 @@ def _pooled(seen: Tensor, candidates: Sequence[Example], known: Mapping[int, int
 
     This is kernel ridge regression from mean states to bags of tokens, which shows a topic.
     """
+    from sklearn.feature_extraction.text import TfidfVectorizer  # Slow, and often not needed.
+
     means = normalize(seen.sum(1), eps=TINY).cpu()
     counter = TfidfVectorizer(analyzer=lambda ids: [*zip(ids), *pairwise(ids)], binary=True)
     bags = counter.fit_transform([each.ids for each in candidates])

@@ -6,19 +6,24 @@ Mixing hides which row is which, but not the space that the rows span.
 import warnings
 from abc import abstractmethod
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import ClassVar
 
 import torch
 from pydantic import Field
-from sklearn.decomposition import FastICA
-from sklearn.exceptions import ConvergenceWarning
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 from torch.nn.functional import pad
 
 from splitward.attacks.base import NO_GUESS, Attack, Guess, NotApplicable
-from splitward.attacks.rehearsal import head_states, known_opening, openers, template, vocabulary
+from splitward.attacks.rehearsal import (
+    head_states,
+    known_opening,
+    openers,
+    rough_copy,
+    template,
+    vocabulary,
+)
 from splitward.attacks.schemes.offload import LayerInput, OffloadPass, OffloadSequence, OffloadView
 from splitward.attacks.schemes.spanning import SpanMetric, SpanSearch, TokenRows
 from splitward.attacks.sequences import ObservedSequence, sample_evenly
@@ -63,7 +68,8 @@ class MixtureAttack(Attack):
             raise NotApplicable("its rows are shares, not mixtures")
         knowledge = view.knowledge
         self.lexicon = knowledge.fitted(
-            ("lexicon", self.first), lambda: TokenRows.fit(self.tap(self.first), knowledge.seed)
+            ("lexicon", self.first),
+            lambda: TokenRows.fit(self.rough_tap(self.first), knowledge.seed),
         )
 
     def recover(self, sequences: Sequence[ObservedSequence]) -> list[Guess]:
@@ -92,6 +98,12 @@ class MixtureAttack(Attack):
             ("tap", product), lambda: LayerInput(knowledge.checkpoint, product, knowledge.compute)
         )
 
+    def rough_tap(self, product: Product) -> LayerInput:
+        """The tap in 8 bits, where that is quicker and close. It serves to shortlist."""
+        knowledge, exact = self.view.knowledge, self.tap(product)
+        make = partial(LayerInput, knowledge.checkpoint, product, knowledge.compute)
+        return knowledge.fitted(("rough tap", product), lambda: rough_copy(exact, make)) or exact
+
     def mixed(self, crossed: OffloadPass, product: Product) -> Tensor:
         return self.view.rows(crossed, (product, False))
 
@@ -112,6 +124,10 @@ def _to_length(guess: Guess, length: int) -> Guess:
 
 def independent_rows(mixed: Tensor, iterations: int, seed: int) -> Tensor:
     """FastICA's estimate of the rows behind `mixed`, each of unknown sign and scale."""
+    # Every audit imports this module, and scikit-learn takes long to import.
+    from sklearn.decomposition import FastICA
+    from sklearn.exceptions import ConvergenceWarning
+
     centred = (mixed - mixed.mean(1, keepdim=True)).double().cpu()
     _, strengths, white = torch.linalg.svd(centred, full_matrices=False)
     # Equal rows, and anchors that were taken out, leave directions with nothing in them.
@@ -211,7 +227,7 @@ class SpanAttack(MixtureAttack):
 
     def fit(self, view: ServerView) -> None:
         super().fit(view)
-        knowledge, tap = view.knowledge, self.tap(self.first)
+        knowledge, tap = view.knowledge, self.rough_tap(self.first)
         # A sequence's first state is unlike the rest, so first tokens have a table of their own.
         alone = torch.arange(vocabulary(tap))[:, None]
         self._opening = knowledge.fitted(
@@ -219,24 +235,29 @@ class SpanAttack(MixtureAttack):
             lambda: TokenRows(head_states(tap, alone)[:, 0], self.lexicon.whiten),
         )
         # The wider the rows, the more of them it takes to span everything.
+        self._tap, self._rough = self.tap(self.widest), self.rough_tap(self.widest)
         self._gauge = knowledge.fitted(
-            ("gauge", self.widest), lambda: SpanMetric.fit(self.tap(self.widest), knowledge.seed)
+            ("gauge", self.widest), lambda: SpanMetric.fit(self._rough, knowledge.seed)
         )
 
     @torch.no_grad()
     def unmix(self, passes: Sequence[OffloadPass]) -> list[Guess]:
         whole = [each for each in passes if (self.widest, False) in each.frames] or passes
-        longest = min(whole[0].rows + len(whole), self._gauge.tap.checkpoint.max_positions)
+        longest = min(whole[0].rows + len(whole), self._tap.checkpoint.max_positions)
         reading = SpanSearch(
-            self._gauge, min(whole[0].within.sequences, self.options.records), longest
+            self._tap,
+            self._rough,
+            self._gauge,
+            min(whole[0].within.sequences, self.options.records),
+            longest,
         )
         for crossed in whole:
             narrow, is_first = self.mixed(crossed, self.first), crossed is whole[0]
-            firsts = openers(self._gauge.tap)
+            firsts = openers(self._tap)
             if is_first:
                 likeliest = self._opening.ranked(narrow, exact=True)[:_FIRST_CANDIDATES]
                 firsts = torch.cat([firsts, likeliest])
-            stages = _stages(self.lexicon.ranked(narrow), crossed.rows, template(self._gauge.tap))
+            stages = _stages(self.lexicon.ranked(narrow), crossed.rows, template(self._tap))
             # After its prompt, a generated sequence gains one token a pass.
             rounds = longest if is_first else 1
             reading.read(self.mixed(crossed, self.widest), firsts.unique(), stages, rounds)

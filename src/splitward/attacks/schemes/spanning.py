@@ -6,6 +6,7 @@ candidate is right.
 """
 
 from collections import deque
+from copy import copy
 from dataclasses import dataclass, field
 from statistics import median
 from typing import Self
@@ -31,15 +32,19 @@ _WORST, _DOUBTFUL = 0.25, 0.06
 # In typical misfits: no better token is looked for, and a second token starts a new sequence.
 _SURE, _PARTING = 2, 4
 _MOST_DOUBTS = 4
+_MOST_OUTSIDE = 0.7
 _PARTING_STAGES = 3
+_SAMPLED = 2048
+_WORTH_SCREENING, _SCREENED = 64, 2
+"""From how many candidates on a rough tap goes first, and how many times too many it keeps."""
 _ROUNDING = 1e-3
 """The share of a row's energy that bfloat16 and slight tuning leave unexplained."""
 
 
-def sample_rows(tap: LayerInput, seed: int) -> tuple[Tensor, Tensor]:
-    """Random tokens that are not first in their sequence, and their rows."""
+def sample_rows(tap: LayerInput, seed: int, count: int) -> tuple[Tensor, Tensor]:
+    """About `count` random tokens that are not first in their sequence, and their rows."""
     length = min(ROW_TOKENS, tap.checkpoint.max_positions)
-    count = max(4 * tap.checkpoint.width, 2048) // length
+    count //= length
     ids = random_tokens(vocabulary(tap), count * length, seed).view(count, length)
     return ids[:, 1:].flatten(), head_states(tap, ids)[:, 1:].flatten(0, 1).float()
 
@@ -74,7 +79,7 @@ class TokenRows:
     @torch.no_grad()
     def fit(cls, tap: LayerInput, seed: int) -> Self:
         table = states_after(tap, random_tokens(vocabulary(tap), 8, seed))
-        ids, rows = sample_rows(tap, seed)
+        ids, rows = sample_rows(tap, seed, max(4 * tap.checkpoint.width, _SAMPLED))
         moved = rows - table[ids]
         return cls(table.add_(moved.mean(0)), whitener(moved.T.cov(), 0.1))
 
@@ -120,20 +125,19 @@ class _Region:
 class SpanMetric:
     """Scales each column of a tap's rows, and drops the few directions that all rows share."""
 
-    tap: LayerInput
     spread: Tensor
     shared: Tensor
 
     @classmethod
     @torch.no_grad()
     def fit(cls, tap: LayerInput, seed: int) -> Self:
-        _, rows = sample_rows(tap, seed)
+        _, rows = sample_rows(tap, seed, _SAMPLED)
         spread = rows.square().mean(0).sqrt()
         spread += 0.3 * spread.median() + TINY
         count = min(16, rows.shape[1] // 16)
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
-            return cls(tap, spread, torch.svd_lowrank(rows / spread, count, niter=4)[2])
+            return cls(spread, torch.svd_lowrank(rows / spread, count, niter=4)[2])
 
     def __call__(self, rows: Tensor) -> Tensor:
         scaled = rows / self.spread
@@ -154,10 +158,15 @@ class _Branch:
 class SpanSearch:
     """Grows a tree: sequences that begin alike share their rows, and then part."""
 
-    def __init__(self, gauge: SpanMetric, sequences: int, longest: int) -> None:
+    def __init__(
+        self, tap: LayerInput, rough: LayerInput, gauge: SpanMetric, sequences: int, longest: int
+    ) -> None:
+        """`rough` is a quicker form of `tap` to screen candidates with, or `tap` itself."""
         self._gauge, self._sequences, self._longest = gauge, sequences, longest
         slots = 2 * sequences + 1
-        self._prefixes = Prefixes(gauge.tap, [longest] * slots)
+        self._prefixes = Prefixes(tap, [longest] * slots)
+        self._screen = copy(self._prefixes)  # It reads the keys and values of the exact rows.
+        self._screen.part = rough
         self._recent = deque([0.005] * 4, maxlen=32)
         self._free = list(range(1, slots))
         self._branches = [_Branch(0)]
@@ -196,19 +205,31 @@ class SpanSearch:
             owners = torch.tensor(waiting, device=stage.device).repeat_interleave(len(stage))
             places = torch.tensor([self._place(branch) for branch in live], device=stage.device)
             ids = stage.repeat(len(waiting))
-            rows = self._gauge(self._prefixes.trial(places[owners], ids))
-            misfits = self._misfits(*self._measure(rows)).view(len(waiting), -1)
-            best, columns = misfits.topk(min(len(stage), self._sequences + 2), largest=False)
-            kept = (
-                columns + len(stage) * torch.arange(len(waiting)).to(columns)[:, None]
-            ).flatten()
-            tried.append((owners[kept], ids[kept], rows[kept]))
+            count, places = self._sequences + 2, places[owners]
+            if self._screen.part is not self._prefixes.part and len(ids) > _WORTH_SCREENING:
+                kept = self._try(self._screen, places, ids, len(waiting), _SCREENED * count)[0]
+                owners, places, ids = owners[kept], places[kept], ids[kept]
+            kept, rows, best = self._try(self._prefixes, places, ids, len(waiting), count)
+            tried.append((owners[kept], ids[kept], rows))
             if not may_part or number >= _PARTING_STAGES - 1:
                 unsure = (best[:, 0] > _SURE * self._typical).tolist()
                 waiting = [index for index, flag in zip(waiting, unsure, strict=True) if flag]
             if not waiting:
                 break
         return self._choose(live, *(torch.cat(each) for each in zip(*tried, strict=True)))
+
+    def _try(
+        self, prefixes: Prefixes, places: Tensor, ids: Tensor, branches: int, count: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Keep the best `count` of each branch's candidates: their indices, rows and misfits."""
+        rows = self._gauge(prefixes.trial(places, ids))
+        outside, novel, whole = self._measure(rows)
+        # Rounding must not push a candidate over the limit that its exact row is held to.
+        limit = _MOST_OUTSIDE + 0.15 * (prefixes is self._screen)
+        misfits = self._misfits(outside, novel, whole, limit).view(branches, -1)
+        best, columns = misfits.topk(min(misfits.shape[1], count), largest=False)
+        kept = (columns + misfits.shape[1] * torch.arange(branches).to(columns)[:, None]).flatten()
+        return kept, rows[kept], best
 
     def _choose(
         self, live: list[_Branch], owners: Tensor, ids: Tensor, rows: Tensor
@@ -248,12 +269,14 @@ class SpanSearch:
     def _measure(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return self._span.outside(rows), self._claimed.outside(rows), rows.square().sum(1)
 
-    def _misfits(self, outside: Tensor, novel: Tensor, whole: Tensor) -> Tensor:
+    def _misfits(
+        self, outside: Tensor, novel: Tensor, whole: Tensor, limit: float = _MOST_OUTSIDE
+    ) -> Tensor:
         """Of what no claimed row explains, the share outside the span: about 1 by chance."""
         chance = self._span.room / self._claimed.room
         share = (outside + _ROUNDING * whole) / (chance * novel + TINY)
         # A right row that is much like a claimed one has little left but its error, so go easy.
-        return (share * (novel / whole) ** 0.6).where(share < 0.7, torch.inf)
+        return (share * (novel / whole) ** 0.6).where(share < limit, torch.inf)
 
     @property
     def _typical(self) -> float:

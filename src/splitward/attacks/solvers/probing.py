@@ -135,7 +135,12 @@ class TokenProbe:
         return (along.clamp_min(0).square() - stretch) / 2
 
     def best(
-        self, points: Tensor, count: int, log_prior: Tensor, among: Tensor | None = None, spare: float = 0.0
+        self,
+        points: Tensor,
+        count: int,
+        log_prior: Tensor,
+        among: Tensor | None = None,
+        spare: float = 0.0,
     ) -> Tensor:
         """The [tokens, count] likeliest tokens, best first: of all, or `among` each point's own.
 

@@ -18,7 +18,7 @@ from splitward.model.slices import Slice
 _SMALLEST = 2**17
 # AVX2 adds two products in 16 bits, which 8-bit inputs and 7-bit weights cannot overflow.
 _INPUT_STEPS, _WEIGHT_STEPS = 127, 63
-_OUTLIERS = 8
+_OUTLIERS = 16
 _SKETCHED = 4
 """A sketch has one coordinate in this many."""
 _PARTS, _LEADERS = 7, 8
@@ -60,7 +60,7 @@ class _Rounded:
         rows = inputs.flatten(0, -2)
         if self._outliers and self._exact is None:
             # The same few columns are huge for every token, so the first call shows which.
-            sizes = (rows * self._columns).abs().median(0).values
+            sizes = (rows * self._columns).abs().mean(0)
             largest = sizes.topk(self._outliers).indices
             self._exact, self._columns[largest] = (largest, self._weight[:, largest].T.clone()), 0
         even = rows * self._columns
@@ -83,13 +83,12 @@ def can_round(part: Slice) -> bool:
     return any(map(_gains, part.block(part.blocks[0]).parameters()))
 
 
-def round_blocks(part: Slice) -> Slice:
+def round_blocks(part: Slice) -> None:
     """Make these blocks' linear layers quick and rough, for good. They then give no gradient."""
     for module in (each for index in part.blocks for each in part.block(index).modules()):
         if isinstance(module, nn.Linear | Conv1D) and type(module) in (nn.Linear, Conv1D):
             weight = module.weight.T if isinstance(module, Conv1D) else module.weight
             module.forward = partial(product_with(weight, _OUTLIERS), bias=module.bias)  # type: ignore[call-arg, method-assign]
-    return part
 
 
 class RoundedTable(Table):
@@ -112,14 +111,14 @@ class SketchedTable(RoundedTable):
     def __init__(self, rows: Tensor) -> None:
         super().__init__(rows)
         is_large = rows.is_cpu and len(rows) >= 2048 and rows.shape[1] >= 256
-        # Each part's scores stay in the cache. Rows are dealt out, so that no part has all the best.
+        # A part's scores stay in the cache. Rows are dealt out, so that no part has all the best.
         parts = (rows[part::_PARTS, ::_SKETCHED] * _SKETCHED for part in range(_PARTS * is_large))
         self._sketches = list(map(RoundedTable, parts))
 
     def ranked(
         self, queries: Tensor, count: int, bias: Tensor | None = None, *, spare: float = 0.0
     ) -> tuple[Tensor, Tensor]:
-        """As a `Table`'s. A caller that checks the results may `spare` a share of unsure queries."""
+        """A caller that checks the results may `spare` a share of the queries the whole table."""
         found, is_quicker = [], self._sketches and 2 * count <= _PARTS * _LEADERS
         for some in queries.split(QUERIES_AT_ONCE):
             if not is_quicker:

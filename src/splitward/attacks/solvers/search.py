@@ -236,14 +236,16 @@ def settle(search: TokenSearch, sweeps: int, forecast: Callable[[], Forecast] | 
     `forecast` runs a language model, so it is called only if checking alone leaves doubt.
     """
     changed = torch.ones_like(search.ids, dtype=torch.bool)
-    language, churn = None, 1.0
+    language, churn, owed = None, 1.0, False
     for sweep in range(sweeps):
         before, unsettled = search.ids.clone(), search.unsettled()
         if not unsettled.any():
             return
-        if sweep and (sweep == 1 or churn > _FEW) and unsettled.float().mean() > _FEW:
+        if sweep and (sweep == 1 or churn > _FEW or owed) and unsettled.float().mean() > _FEW:
             search.learn_mismatch()
-            if forecast and (language or search.confidence().mean() < 1 - _FEW):
+            # A little doubt often goes once the mismatch is known, so that is tried first.
+            doubt = 1 - search.confidence().mean()
+            if forecast and (language or owed or doubt > (_SPARSE if sweep == 1 else _FEW)):
                 language = forecast()
             changed.fill_(True)
         search.learn_prior(language)
@@ -274,7 +276,9 @@ def settle(search: TokenSearch, sweeps: int, forecast: Callable[[], Forecast] | 
             restless = churn > max(0.05, 0.55 * earlier)
             unsure = float(search.confidence().mean()) < 0.6
             done = churn < 0.002 or (restless and (sweep > 1 or unsure))
-        if done:
+        is_doubted = bool(search.confidence().mean() < 1 - _FEW)
+        owed = bool(forecast) and sweep == 1 and not language and is_doubted
+        if done and not owed:
             return
 
 

@@ -7,9 +7,10 @@ from functools import cache
 from statistics import median
 
 import torch
-from peft import LoraConfig, inject_adapter_in_model
+from peft import LoraConfig
 from transformers import LlamaConfig, LlamaModel
 
+from splitward.model.adapters import add_adapter
 from splitward.model.compute import Compute, Workers, count_workers
 from splitward.model.host import release_freed_memory
 from splitward.model.kernels import fuse_adapters
@@ -102,7 +103,7 @@ def _stand_in(compute: Compute, heads: int) -> LlamaModel:
     with torch.device("meta"):
         block = LlamaModel(config)
         layers = [n for n, each in block.named_modules() if isinstance(each, torch.nn.Linear)]
-        inject_adapter_in_model(LoraConfig(target_modules=layers), block)
+        add_adapter(LoraConfig(target_modules=layers), block)
     del block.embed_tokens
     if compute.is_accelerator or compute.dtype == torch.float32:  # As `make_trainable` does.
         fuse_adapters(block)
