@@ -1,11 +1,17 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from tiny import FAMILIES, VOCABULARY, save_model
 
+from splitward.attacks import rehearsal
 from splitward.attacks.base import NO_GUESS
+from splitward.attacks.forward.averaging import Repeats
+from splitward.attacks.solvers import rounded
 from splitward.attacks.solvers.linear import top
 from splitward.attacks.solvers.prefixes import Prefixes
 from splitward.attacks.solvers.priors import Prior
+from splitward.attacks.view import open_view
 from splitward.model.attention import Packed
 from splitward.model.checkpoint import open_checkpoint
 from splitward.model.compute import Compute
@@ -92,3 +98,38 @@ def test_a_guess_does_not_vote_for_itself():
 
     assert chance([1, 7, 2, 3, 4]) == chance([1, 8, 2, 3, 4])
     assert chance([1, 8, 2, 1, 7]) > chance([1, 8, 2, 3, 4]) + 1
+
+
+def test_a_probe_grows_only_where_the_quick_one_misses(run, monkeypatch):
+    efforts, fit = [], rehearsal._fit_probe
+    monkeypatch.setattr(rehearsal, "_fit_probe", lambda *a: efforts.append(a[-2:]) or fit(*a))
+    for protect in ("none", "noise:sigma=8"):
+        view = run(protect).view
+        rehearsal.probe_of(view, view.public_head)
+    assert efforts == [rehearsal._QUICK, rehearsal._QUICK, rehearsal._THOROUGH]
+
+
+def test_a_rough_head_reads_as_well_and_is_refused_where_it_is_far_off(run, monkeypatch):
+    monkeypatch.setattr(rounded, "_SMALLEST", 1)
+    monkeypatch.setattr(rounded, "_OUTLIERS", 2)
+    recorded = run()
+
+    def fresh_view():
+        return open_view(recorded.view.transcript, replace(recorded.view.knowledge, _fitted={}))
+
+    if not rounded.can_round((view := fresh_view()).public_head):
+        pytest.skip("this CPU has no 8-bit products")
+    assert rehearsal.quick_head(view) is not view.public_head
+    rough = replace(recorded, view=view)
+    assert rough.accuracy(rough.attack("decode")) == 1
+    monkeypatch.setattr(rounded, "_INPUT_STEPS", 1)
+    assert rehearsal.quick_head(view := fresh_view()) is view.public_head
+
+
+def test_repeats_reuses_decode_only_where_it_has_the_same_states(run, monkeypatch):
+    recorded = run(records=12)
+    decoded = list(recorded.attack("decode").guesses.values())
+    repeated = recorded.attack("repeats").guesses.values()
+    assert all(one is other for one, other in zip(decoded, repeated, strict=True))
+    monkeypatch.setattr(Repeats, "states", lambda self, batch: batch.sent.flip(1))
+    assert recorded.accuracy(recorded.attack("repeats")) < 0.2

@@ -38,8 +38,17 @@ class Decode(BatchAttack):
         quick_head(view)  # A probe from the cache has not made it.
 
     def read_batch(self, batch: SequenceBatch) -> list[Guess]:
-        search = self.search(self.states(batch), batch.lengths)
-        return batch.guesses(search.ids, search.confidence())
+        states, shared, key = self.states(batch), self.view.shared, (Decode, *batch.sequences)
+        # Where a subclass finds nothing to undo, as in its control, decode has done its work.
+        if type(self) is not Decode and key in shared:
+            head, probe, guesses = shared[key]
+            if head is self._head and probe is self._probe and states.equal(batch.sent):
+                return list(guesses)
+        search = self.search(states, batch.lengths)
+        guesses = batch.guesses(search.ids, search.confidence())
+        if type(self) is Decode:
+            shared[key] = self._head, self._probe, guesses
+        return list(guesses)
 
     def states(self, batch: SequenceBatch) -> Tensor:
         """What was sent, as nearly as this attack can turn it into the public head's output."""
