@@ -101,13 +101,12 @@ def audit(
     source = open_source(data, columns, aux, options)
     config = configure(open_checkpoint(settings.model), settings, options)
     started, folder = time.perf_counter(), AuditFolder(out)
-    specs = []
-    for cut in dict.fromkeys(cuts or [Cut.default(config.checkpoint.blocks)]):
-        config.require_memory(cut)
-        specs += specify_trials(cut, stacks, attacks, options)
-    named = {spec.file_name(number): spec for number, spec in enumerate(specs, 1)}
-
     with ChildServers(config, stacks) as servers:
+        specs = []
+        for cut in dict.fromkeys(cuts or [Cut.default(config.checkpoint.blocks)]):
+            config.require_memory(cut)
+            specs += specify_trials(cut, stacks, attacks, options)
+        named = {spec.file_name(number): spec for number, spec in enumerate(specs, 1)}
         sample = draw_sample(source, config)
         check_trials(specs, config, sample)
         with (

@@ -123,7 +123,8 @@ def test_a_rough_head_reads_as_well_and_is_refused_where_it_is_far_off(run, monk
     rough = replace(recorded, view=view)
     assert rough.accuracy(rough.attack("decode")) == 1
     monkeypatch.setattr(rounded, "_INPUT_STEPS", 1)
-    assert rehearsal.quick_head(view := fresh_view()) is view.public_head
+    view = fresh_view()
+    assert rehearsal.quick_head(view) is view.public_head
 
 
 def test_repeats_reuses_decode_only_where_it_has_the_same_states(run, monkeypatch):
