@@ -21,6 +21,7 @@ from splitward.client.run_folder import RunFolder
 from splitward.data.reading import sample_path
 from splitward.model import compute, slices
 from splitward.model.checkpoint import open_checkpoint
+from splitward.training.memory import Footprint
 
 pretend.install()
 GPU = pretend.NAME
@@ -123,6 +124,25 @@ def test_a_shared_opening_has_the_cpus_losses_and_answers(tiny_checkpoint):
         losses = [session.train_step(examples, lr=1e-2).loss, session.evaluate(examples)]
         found.append((losses, list(session.generate(examples, (), 2))))
     assert found[0] == (pytest.approx(found[1][0], 1e-4), found[1][1])
+
+
+@pytest.mark.parametrize("last", [None, 1])
+def test_a_model_too_large_for_the_gpu_streams(last, tiny_folder, data, tmp_path, monkeypatch):
+    def run(device):
+        settings = splitward.TrainSettings(
+            model=str(tiny_folder), device=device, dtype="float32", steps=2, max_tokens=32,
+            last_blocks=last,
+        )  # fmt: skip
+        options = splitward.RunOptions(holdout=4)
+        trained = splitward.train(data, tmp_path / device, settings=settings, options=options)
+        answer = splitward.generate(tmp_path / device, "Hello", max_new_tokens=3, device=device)
+        return trained.eval_loss, "".join(answer)
+
+    loss, answer = run("cpu")
+    allowance = Footprint.allowance
+    monkeypatch.setattr(Footprint, "fits", lambda self, work: False)
+    monkeypatch.setattr(Footprint, "allowance", lambda self, work, room: allowance(self, work, 0))
+    assert run(GPU) == (pytest.approx(loss, 1e-4), answer)
 
 
 def test_micro_batches_are_large_and_a_run_keeps_its_size_on_the_cpu(train, tmp_path):

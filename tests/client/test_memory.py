@@ -89,6 +89,7 @@ def test_the_estimate_says_when_a_run_streams(distilgpt2, monkeypatch):
     ("how", "words"),
     [
         ({"memory": 0.01}, "the least that would do is --memory"),
+        ({"memory": 0.5, "protect": "sanitize:names=models"}, "the model that finds names"),
         ({"memory": AMPLE, "settings": {"full": True}}, "cannot go with --full"),
         ({"settings": {"last_blocks": 3}}, "2 at most"),
         ({"settings": {"last_blocks": 1}, "protect": "noise"}, "no protection but sanitize"),
@@ -167,7 +168,9 @@ def test_the_least_cap_that_a_refusal_names_holds(distilgpt2, few, tmp_path):
         whole = [sys.executable, "-c", measure, sys.executable, *command, *flags]
         return subprocess.run(whole, capture_output=True, text=True, check=True)
 
-    (least,) = re.findall(r"would do is --memory ([\d.]+),", " ".join(train("0.1").stderr.split()))
+    (least,) = re.findall(
+        r"would do is --memory ([\d.]+)\. ", " ".join(train("0.1").stderr.split())
+    )
     peak = int(train(least).stdout.split()[-1]) * (1 if sys.platform == "darwin" else 1024)
     assert (tmp_path / "run" / "result.json").exists()
     assert float(least) - 0.3 < peak / 2**30 < float(least)

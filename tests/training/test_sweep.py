@@ -12,6 +12,7 @@ from tiny import random_examples, save_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from splitward.data.example import Example
 from splitward.model import streamed
 from splitward.model.attention import Packed
 from splitward.model.checkpoint import open_checkpoint
@@ -130,14 +131,29 @@ def test_frozen_blocks_run_once_for_a_record_in_all_epochs(tiny_checkpoint, monk
     )
     examples = random_examples(8)
     session = session_on(tiny_checkpoint, WHOLE, cut="1,2", last_blocks=2, steps=6)
+    session.share_openings = False
     losses = [result.loss for result in session.train(examples)]
     once = sum(map(len, examples))
     assert tokens == {0: once, 1: once, 2: 3 * once, 3: 3 * once}
     assert {name.split(".")[2] for name in session.weights()} == {"2", "3"}
 
-    # The same training, by a whole model whose trunk's gradient is thrown away.
-    plain = session_on(tiny_checkpoint, cut="1,2", freeze_head=True, steps=6)
-    monkeypatch.setattr(plain._trunk.optimiser, "add", lambda gradients: None)
+    assert losses[-1] < losses[0]
+
+
+@pytest.mark.parametrize("last", [None, 2])
+def test_records_that_open_alike_train_as_in_a_resident_model(tiny_checkpoint, monkeypatch, last):
+    opening, *rest = random_examples(9)
+    examples = [
+        Example(opening.ids + e.ids, opening.parts + e.parts, opening.trained + e.trained)
+        for e in rest
+    ]
+    session = session_on(tiny_checkpoint, TIGHT, cut="1,2", last_blocks=last, steps=4)
+    assert session._batches(examples)[0].openings
+    losses = [result.loss for result in session.train(examples)]
+    plain = session_on(tiny_checkpoint, cut="1,2", freeze_head=bool(last), steps=4)
+    plain.share_openings = False
+    if last:  # The same training, if the trunk's gradient is thrown away.
+        monkeypatch.setattr(plain._trunk.optimiser, "add", lambda gradients: None)
     assert losses == pytest.approx([result.loss for result in plain.train(examples)], rel=2e-5)
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from splitward.client.connecting import Backoff, connections, protections_for
 from splitward.client.consent import Remote, require_consent_to_answer
 from splitward.client.history import recording
-from splitward.client.memory import choose_stream, fit_stream
+from splitward.client.memory import choose_stream, fit_stream, require_room_to_read
 from splitward.client.run_folder import RunFolder
 from splitward.data.encoding import encode, encode_prompt, stop_ids
 from splitward.data.example import Example
@@ -297,6 +297,7 @@ def load_run(
     settings = stored.settings.model_copy(update=changes)
     stream = choose_stream(checkpoint, settings, specs, remote, memory, folder.path, trains=False)
     session = open_session(checkpoint, settings, stored.cut, specs, folder.secret(), stream=stream)
+    require_room_to_read(session)
     # The server has no use for the optimiser's state, which is two thirds of the upload.
     weights = {name: value for name, value in state.items() if not name.startswith("trunk/adam.")}
     return Answerer(folder, session, weights, remote)

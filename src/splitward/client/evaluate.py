@@ -175,7 +175,7 @@ def evaluate(
         )
     prompts = _encode_prompts(tuned, tasks, sampling.max_new_tokens)
     answerers, marks = {"base": _untuned(tuned), "tuned": tuned}, {}
-    for answerer in answerers.values():
+    for answerer in {each.session.stream: each for each in answerers.values()}.values():
         answerer.make_room(prompts, sampling, batch_size, examples)
     if remote.record:
         make_transcript_dir(remote.record, list(answerers))

@@ -19,6 +19,7 @@ from splitward.model.host import (
     resident_bytes,
 )
 from splitward.model.streamed import Stream
+from splitward.protections.mixins import TextMixin
 from splitward.protections.stack import ProtectionSpecs, spec_text
 from splitward.schemes.opening import scheme_of
 from splitward.schemes.split import Split
@@ -30,6 +31,8 @@ log = logging.getLogger(__name__)
 
 # The same command's size differs a little from one time to the next.
 _JITTER, _STEPS_IN_A_GIB = 12 * MIB, 20
+# A detector's word lists and activations.
+_READING_TEXT = 300 * MIB
 
 
 def choose_stream(
@@ -94,12 +97,8 @@ def fit_stream(
         # What reading the data took counts too, unless the process had been larger before.
         reached = peak if (peak := peak_memory()) > stream.earlier_peak else 0
         if (needed := max(used + least, reached)) > stream.cap:
-            enough = math.ceil((needed + _JITTER) / GIB * _STEPS_IN_A_GIB) / _STEPS_IN_A_GIB
-            raise InputError(
-                f"--memory {stream.cap / GIB:.3g} is too little for {what}: the least that would "
-                f"do is --memory {enough:g}, of which Python, its libraries and the data take "
-                f"{max(used, reached) / GIB:.2f} GiB. Raise it, or {_remedy(work)}"
-            )
+            held = f"Python, its libraries and the data take {max(used, reached) / GIB:.2f} GiB"
+            raise _too_little(stream.cap, needed, what, f"{held}. Raise it, or {_remedy(work)}")
         room = min(stream.cap - used, max(least, int(0.95 * compute.free_memory())))
     allowance, mapped = sizes.allowance(work, room - state)
     if trains and not work.swept:
@@ -114,6 +113,23 @@ def fit_stream(
             "the model does not fit under --memory" if stream.cap else "the model does not fit",
             *(read, session.checkpoint.blocks),
         )
+
+
+def require_room_to_read(session: Session) -> None:
+    """Refuse, before it is loaded, a model that reads the text and would not fit under the cap."""
+    size = sum(layer.survey_cost()[1] for layer in session.protections.having(TextMixin))
+    cap = session.stream and session.stream.cap
+    if cap and size and (needed := resident_bytes() + size + _READING_TEXT) > cap:
+        what, remedy = "the model that finds names", "Raise it, or use sanitize:names=lists"
+        raise _too_little(cap, needed, what, f"Long records may need more. {remedy}")
+
+
+def _too_little(cap: int, needed: int, what: str, advice: str) -> InputError:
+    enough = math.ceil((needed + _JITTER) / GIB * _STEPS_IN_A_GIB) / _STEPS_IN_A_GIB
+    return InputError(
+        f"--memory {cap / GIB:.3g} is too little for {what}: the least that would do is --memory "
+        f"{enough:g}. {advice}"
+    )
 
 
 def _remedy(work: Demand) -> str:

@@ -19,7 +19,7 @@ from splitward.client.export import save_trained
 from splitward.client.gate import PlanGate, leave_plan
 from splitward.client.history import STATEMENT, begin_history, recording, statement, write_view
 from splitward.client.loop import Progress, TrainingLoop
-from splitward.client.memory import choose_stream, fit_stream
+from splitward.client.memory import choose_stream, fit_stream, require_room_to_read
 from splitward.client.run_folder import RunDescription, RunFolder, Selection
 from splitward.client.start import Start, find_start
 from splitward.data.records import Columns
@@ -189,6 +189,8 @@ def open_with_data(
         settings = settings.model_copy(update={"max_tokens": stored.settings.max_tokens})
     choose_length &= not (stored or plan)
     session = open_session(checkpoint, settings, cut, specs, folder.secret(), stream=stream)
+    if not stored:
+        require_room_to_read(session)
     load = partial(load, choose_length=choose_length, windows=windows)
     corpus = _load_as_begun(session, folder, load)
     if choose_length and corpus.encoded.max_tokens != settings.max_tokens:

@@ -190,8 +190,8 @@ class Footprint:
         allowance = Allowance(
             reads_ahead=ahead,
             undivided_tokens=None if undivided >= tokens else max(FEED_FORWARD_ROWS, undivided),
-            merged_tokens=max(1, undivided * self._token // (self._token + _COPIED * self._row)),
-            logit_rows=for_logits // (_LOGIT_COPIES * 4 * self._vocabulary),
+            merged_tokens=_steady(undivided * self._token // (self._token + _COPIED * self._row)),
+            logit_rows=_steady(for_logits // (_LOGIT_COPIES * 4 * self._vocabulary)),
             answer_tokens=(self._caches(first) + caches) // self._caches(1, paged=paged),
             pages_caches=paged,
         )
@@ -252,3 +252,8 @@ class Footprint:
         workers, width = count_workers(self.compute.device), min(768, self._checkpoint.width)
         timing = (1 + 2 * workers) * 13 * width**2 * self._size
         return max(timing, 8 * self._trained) if work.trains else 2 * self._trained
+
+
+def _steady(size: int) -> int:
+    """A power of two, so that a little more or less room seldom changes a run's rounding."""
+    return 1 << max(1, size).bit_length() - 1

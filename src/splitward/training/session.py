@@ -11,7 +11,7 @@ from typing import ClassVar, Protocol
 import torch
 from torch import Tensor
 
-from splitward.data.batches import pack, step_records
+from splitward.data.batches import Batch, pack, step_records
 from splitward.data.example import Example
 from splitward.errors import InputError
 from splitward.model.adapters import fold_adapters
@@ -328,7 +328,7 @@ class Session:
         tuning = None if self.settings.last_blocks else self.settings.tuning
         entry = self.protections.trunk_entry()
         local = LocalTrunk(trunk, tuning, entry, limits, workers)
-        self._sweep = Sweep(self._model, local) if self.sweeps else None
+        self._sweep = Sweep(self._model, local, self._batches) if self.sweeps else None
         return local
 
     def _sweeping(self) -> Sweep | None:
@@ -344,9 +344,7 @@ class Session:
     def _share_up_to(self) -> int:
         """The longest record that may share its opening. A protection needs each record's own."""
         shares = self.share_openings and self._on_text and isinstance(self._trunk, LocalTrunk)
-        # The states that a sweep remembers are those of whole records.
-        remembers = self.sweeps and self.settings.last_blocks
-        return longest_sharing(self.checkpoint) if shares and not remembers else 0
+        return longest_sharing(self.checkpoint) if shares else 0
 
     def _announce(self, crossing: Crossing) -> None:
         if self._before_sending:
@@ -363,6 +361,10 @@ class Session:
         most = self.stream.allowance.merged_tokens if self.stream else None
         groups, merged = plan_passes(examples, tokens, self._share_up_to(), most)
         return Passes(groups, in_turn=merged or bool(self.stream))
+
+    def _batches(self, examples: Sequence[Example]) -> list[Batch]:
+        groups, longest = self._passes(examples).groups, self._share_up_to()
+        return [pack(group, self.compute.device, longest) for group in groups]
 
     def _crossings(
         self, mode: Mode, phase: str, examples: Sequence[Example], decoys: Sequence[bool] = ()

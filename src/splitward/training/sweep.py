@@ -6,13 +6,15 @@ in which their gradients add up are those of `step.py`.
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from splitward.data.batches import micro_batches, pack, step_records
+from splitward.data.batches import Batch, step_records
 from splitward.data.example import Example
 from splitward.model.attention import Layout, Packed
+from splitward.model.openings import sharing
 from splitward.model.spill import Spill
 from splitward.protections.base import Crossing
 from splitward.secret import digest
@@ -34,7 +36,11 @@ class Sweep:
     With `last_blocks`, what the frozen blocks make of a record is computed once, and kept on disk.
     """
 
-    def __init__(self, model: ClientModel, trunk: LocalTrunk) -> None:
+    def __init__(
+        self, model: ClientModel, trunk: LocalTrunk, batches: Callable[[list[Example]], list[Batch]]
+    ) -> None:
+        """`batches` deals examples into micro-batches, as a step does."""
+        self._batches = batches
         self._model, self.trunk, context = model, trunk, model.context
         assert context.stream
         self._stream, self._settings = context.stream, context.training
@@ -85,14 +91,14 @@ class Sweep:
         """Give each example's states after the frozen blocks, computing those that are new."""
         keys = {_key(phase, each): each for each in examples}
         new = [keys[key] for key in sorted(keys) if key not in self._remembered]
-        groups = micro_batches(new, self._settings.micro_batch_tokens)
-        device, found = self._model.compute.device, {}
+        batches, found = self._batches(new) if new else [], {}
         keeps = phase in self._worth_keeping and self._has_disk()
-        states = [self._embed(pack(group, device).ids) for group in groups]
-        layouts = [Packed([len(each) for each in group]) for group in groups]
+        states = [self._embed(batch.ids) for batch in batches]
+        layouts = [sharing(Packed(batch.lengths), batch.openings) for batch in batches]
         ends = self._forward(states, layouts, range(self._frozen)) if new else []
-        for group, layout, take in zip(groups, layouts, ends, strict=True):
-            for example, rows in zip(group, take().split(list(layout.lengths)), strict=True):
+        for batch, take in zip(batches, ends, strict=True):
+            whole = take().index_select(0, batch.openings.rows) if batch.openings else take()
+            for example, rows in zip(batch.examples, whole.split(list(batch.lengths)), strict=True):
                 found[_key(phase, example)] = self._disk.put(rows) if keeps else self._keep(rows)
         if keeps:
             self._remembered |= found
@@ -178,10 +184,11 @@ class Sweep:
         phase = group[0].phase
         found = self._remember([e for each in group for e in each.batch.examples], phase)
 
-        def joined(examples: Sequence[Example]) -> Kept:
-            return lambda: torch.cat([found[_key(phase, each)]() for each in examples])
+        def join(batch: Batch) -> Tensor:
+            whole = torch.cat([found[_key(phase, each)]() for each in batch.examples])
+            return whole.index_select(0, batch.openings.own) if batch.openings else whole
 
-        return [joined(each.batch.examples) for each in group]
+        return [partial(join, each.batch) for each in group]
 
     def _embed(self, ids: Tensor) -> Kept:
         return lambda: self._model.head.embed(ids)
