@@ -58,9 +58,9 @@ def ours(flags, folder, case):
     return [(each.loss, each.tokens, each.seconds) for each in steps]
 
 
-def read_and_forget(stored, read, *given):
-    found = read(stored, *given)
-    if len(given) == 1:  # A whole weight of a block.
+def read_and_forget(stored, read, *given, **named):
+    found = read(stored, *given, **named)
+    if named:  # A whole weight of a block.
         with stored.path.open("rb") as file:
             span = stored.start, stored.stop - stored.start
             os.posix_fadvise(file.fileno(), *span, os.POSIX_FADV_DONTNEED)

@@ -29,7 +29,7 @@ def reads(monkeypatch):
     found, read, allowance = [], StoredTensor.read, Footprint.allowance
     monkeypatch.setattr(Footprint, "allowance", lambda self, work, room: allowance(self, work, 0))
     monkeypatch.setattr(memory, "keep_out_of_heap", lambda *sizes: None)
-    monkeypatch.setattr(StoredTensor, "read", lambda *call: found.append(call) or read(*call))
+    monkeypatch.setattr(StoredTensor, "read", lambda *a, **k: found.append(a) or read(*a, **k))
     return found
 
 

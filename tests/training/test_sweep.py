@@ -16,7 +16,8 @@ from splitward.data.example import Example
 from splitward.model import streamed
 from splitward.model.attention import Packed
 from splitward.model.checkpoint import open_checkpoint
-from splitward.model.rows import StoredTensor
+from splitward.model.compute import Compute
+from splitward.model.rows import Pages, StoredTensor
 from splitward.model.slices import Slice
 from splitward.model.spill import Spill
 from splitward.model.streamed import Allowance, Stream
@@ -27,7 +28,7 @@ from splitward.settings import Cut, TrainSettings
 from splitward.training.memory import Demand, Footprint
 
 TIGHT = Allowance(spill_bytes=0, undivided_tokens=8, logit_rows=7, pages_caches=True)
-ROOMY = Allowance(reads_ahead=True, held_blocks=2, spill_bytes=40_000)
+ROOMY = Allowance(held_blocks=2, spill_bytes=40_000)
 WHOLE = Allowance(held_blocks=5, spill_bytes=2**20, whole_tokens=1000)
 
 
@@ -91,23 +92,41 @@ def test_weights_stored_in_bfloat16_give_the_same_bits(tmp_path, monkeypatch):
     assert found == expected
 
 
-@pytest.mark.parametrize("ahead", [False, True])
-def test_a_block_is_read_twice_a_step_and_once_a_token(tiny_folder, monkeypatch, ahead):
+def test_a_block_is_read_twice_a_step_and_once_a_token(tiny_folder, monkeypatch):
     reads, read = Counter(), StoredTensor.read
     monkeypatch.setattr(
         StoredTensor,
         "read",
-        lambda self, *a: reads.update([self.start] * (not a[1:])) or read(self, *a),
+        lambda self, *a, **k: reads.update([self.start] * (not a)) or read(self, *a, **k),
     )
     checkpoint = open_checkpoint(tiny_folder)
-    session = session_on(checkpoint, Allowance(ahead, spill_bytes=0), micro_batch_tokens=1)
+    session = session_on(checkpoint, Allowance(spill_bytes=0), micro_batch_tokens=1)
     session.train_step(random_examples(6), 0.1)
     assert set(reads.values()) == {2} and len(reads) == 4 * 9
     held = [name for name in checkpoint.stored if checkpoint.is_loaded(name, session.compute)]
     assert held == ["model.norm.weight"]
     reads.clear()
     assert len(list(session.generate(random_examples(5), (), 3))) == 15
-    assert min(reads.values()) == 3 and max(reads.values()) <= 4  # The first is read ahead again.
+    assert set(reads.values()) == {3}
+
+
+def test_the_next_block_is_asked_for_while_one_runs(tiny_checkpoint, monkeypatch):
+    session, asked = session_on(tiny_checkpoint, Allowance(spill_bytes=0)), []
+    session.connect()
+    blocks = {id(files): index for index, files in session.stream._slices.items()}
+    monkeypatch.setattr(streamed._BlockFiles, "announce", lambda f: asked.append(blocks[id(f)]))
+    session.train_step(random_examples(2), 0.1)
+    session.stream._announced.result()
+    assert asked == [1, 2, 3, 2, 1, 0]
+
+
+def test_pages_are_used_again_only_once_their_tensor_is_gone():
+    pages, cpu = Pages(), Compute.choose("cpu", "float32")
+    view = pages.allocate(2**20, cpu).fill_(1)[5:]
+    other = pages.allocate(2**20, cpu).fill_(2)
+    assert view.eq(1).all()
+    del other
+    assert pages.allocate(2**20, cpu).eq(2).all()
 
 
 def test_caches_in_files_follow_answers_that_end_early(tiny_checkpoint, tmp_path):

@@ -23,6 +23,7 @@ from splitward.model.attention import Layout
 from splitward.model.checkpoint import Checkpoint
 from splitward.model.compute import Compute
 from splitward.model.host import release_freed_memory
+from splitward.model.rows import StoredTensor
 from splitward.model.skeleton import Skeleton
 from splitward.model.slices import Slice
 from splitward.model.streamed import Stream, StreamedSlice
@@ -222,8 +223,11 @@ class _StreamedNf4Slice(StreamedSlice):
         self._matrices = _matrices(skeleton, self.blocks, self.compute.dtype)
         super()._load_weights(skeleton)
 
-    def _reader(self, skeleton: Skeleton, name: str) -> Callable[[], nn.Parameter]:
+    def _plain(self, skeleton: Skeleton, name: str) -> StoredTensor | None:
+        return None if name in self._matrices else super()._plain(skeleton, name)
+
+    def _converter(self, skeleton: Skeleton, name: str) -> Callable[[], nn.Parameter]:
         if (matrix := self._matrices.get(name)) is None:
-            return super()._reader(skeleton, name)
+            return super()._converter(skeleton, name)
         quantise = partial(matrix.quantise, skeleton, name, self.compute.device)
         return lambda: nn.Parameter(matrix(quantise()), requires_grad=False)

@@ -6,12 +6,17 @@ safetensors maps its file, and every page that is touched counts as resident unt
 import json
 import math
 import mmap
+import os
+import sys
+import weakref
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,7 +26,41 @@ from splitward.model.folder import damaged
 
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 """By the names that safetensors has for them."""
-_PIECE_BYTES = 2**21
+_PIECE_BYTES, _REQUEST_BYTES = 2**21, 2**17
+
+
+class Pages:
+    """Main memory for large tensors, apart from the heap, where they would leave gaps.
+
+    To set up new pages takes as long as to fill them. So a freed tensor's pages wait for the next
+    of its size, and all go back to the system when none fits, or when this object goes.
+    """
+
+    def __init__(self) -> None:
+        self._idle: defaultdict[int, list[mmap.mmap]] = defaultdict(list)
+
+    def allocate(self, numbers: int, compute: Compute) -> Tensor:
+        """Give a flat tensor, with any values."""
+        size = numbers * compute.dtype.itemsize
+        if compute.is_accelerator or size < _PIECE_BYTES // 8:
+            return torch.empty(numbers, dtype=compute.dtype, device=compute.device)
+        try:
+            pages = self._idle[size].pop()
+        except IndexError:
+            self._idle.clear()
+            pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+            with suppress(OSError, AttributeError):  # Not every system has huge pages.
+                pages.madvise(mmap.MADV_HUGEPAGE)
+        array = np.frombuffer(pages, np.uint8)
+        weakref.finalize(array, self._take_back, pages)
+        return torch.from_numpy(array).view(compute.dtype)
+
+    def release(self) -> None:
+        """Give the pages that wait back to the system."""
+        self._idle.clear()
+
+    def _take_back(self, pages: mmap.mmap) -> None:
+        self._idle[len(pages)].append(pages)
 
 
 @dataclass(frozen=True)
@@ -35,12 +74,14 @@ class StoredTensor:
     dtype: torch.dtype | None
     """None unless it holds plain floating-point numbers, which are all that `read` takes."""
 
-    def read(self, compute: Compute, rows: Iterable[range] | None = None) -> Tensor:
+    def read(
+        self, compute: Compute, rows: Iterable[range] | None = None, pages: Pages | None = None
+    ) -> Tensor:
         """Copy all of it, or these runs of rows one after another."""
         assert self.dtype
         row = math.prod(self.shape[1:])
         runs = [range(math.prod(self.shape[:1]))] if rows is None else list(rows)
-        flat = _allocate(sum(map(len, runs)) * row, compute)
+        flat = (pages or Pages()).allocate(sum(map(len, runs)) * row, compute)
         direct = flat.is_cpu and flat.dtype == self.dtype
         scratch = torch.empty(_PIECE_BYTES // self.dtype.itemsize, dtype=self.dtype)
         with FileIO(self.path) as file:
@@ -54,13 +95,15 @@ class StoredTensor:
                         piece.copy_(buffer)
         return flat.view(self.shape if rows is None else (-1, *self.shape[1:]))
 
-    def touch(self) -> None:
-        """Bring it into the system's file cache, which counts towards no process."""
-        scratch = bytearray(_PIECE_BYTES)
+    def announce(self) -> None:
+        """Have the system read it into its file cache, which counts towards no process."""
         with FileIO(self.path) as file:
-            file.seek(self.start)
-            for _ in range(self.start, self.stop, _PIECE_BYTES):
-                file.readinto(scratch)
+            # Linux cuts each request down to its read-ahead, which can be this small.
+            for start in range(self.start, self.stop, _REQUEST_BYTES):
+                if sys.platform == "linux":
+                    os.posix_fadvise(file.fileno(), start, _REQUEST_BYTES, os.POSIX_FADV_WILLNEED)
+                else:
+                    os.pread(file.fileno(), _REQUEST_BYTES, start)
 
 
 def locate_tensors(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
@@ -75,14 +118,3 @@ def locate_tensors(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
                 dtype = FLOATS.get(entry["dtype"])
                 found[name] = StoredTensor(path, start, stop, tuple(entry["shape"]), dtype)
     return found
-
-
-def _allocate(numbers: int, compute: Compute) -> Tensor:
-    """A large tensor gets pages of its own, which go back to the system the moment it is freed."""
-    size = numbers * compute.dtype.itemsize
-    if compute.is_accelerator or size < _PIECE_BYTES or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return torch.empty(numbers, dtype=compute.dtype, device=compute.device)
-    pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    with suppress(OSError):  # Small pages take longer to set up than to fill.
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(pages, dtype=compute.dtype)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,7 +19,7 @@ from splitward.model.cache import Caches
 from splitward.model.checkpoint import Checkpoint
 from splitward.model.compute import Compute, Workers
 from splitward.model.host import peak_memory
-from splitward.model.rows import StoredTensor, locate_tensors
+from splitward.model.rows import Pages, StoredTensor, locate_tensors
 from splitward.model.skeleton import Skeleton
 from splitward.model.slices import Slice
 from splitward.model.spill import Spill, page_out
@@ -36,8 +36,6 @@ BlockWeights = dict[str, nn.Parameter]
 class Allowance:
     """What a stream may keep in memory, beyond the block that runs."""
 
-    reads_ahead: bool = False
-    """Whether the next block is read into memory. Otherwise it is read into the file cache."""
     held_blocks: int = 0
     """How many of the last blocks stay once they are read. One more stands for the output."""
     spill_bytes: int | None = None
@@ -57,8 +55,9 @@ class Allowance:
 
 
 class Stream:
-    """Reads a model's blocks for all of its slices: one that runs, and the next meanwhile.
+    """Reads a model's blocks for all of its slices, one at a time.
 
+    While one runs, the next comes from disk into the system's file cache.
     `cap` is the most bytes that the process may take, and `folder` is where states spill to.
     """
 
@@ -68,8 +67,9 @@ class Stream:
         """What the process had reached before, which is none of this run's doing."""
         self._slices: dict[int, _BlockFiles] = {}
         self._running: tuple[int, BlockWeights] | None = None
-        self._coming: tuple[int, Future[BlockWeights | None]] | None = None
-        self._reader: Workers | None = None
+        self._announcer = ThreadPoolExecutor(1, "announcer")
+        self._announced: Future[None] | None = None
+        self._readers: Workers | None = None
         self._last, self._warned = -1, False
         self.allow(Allowance())
 
@@ -79,7 +79,7 @@ class Stream:
         self._held: dict[int, BlockWeights] = {}
         self.output: Tensor | None = None
         """The whole output matrix, once it is held."""
-        self._await(-1)
+        self.pages = Pages()
 
     def add(self, index: int, files: "_BlockFiles") -> None:
         """Learn how the block of this number is read."""
@@ -92,16 +92,15 @@ class Stream:
             yield self._running[1]
             return
         files = self._slices[index]
-        weights = self._await(index) or self._held.get(index) or files.read()
+        weights = self._held.get(index) or self._read(files)
         if index >= files.blocks - self.allowance.held_blocks:
             self._held[index] = weights
         if then is None:
             then = (index - 1 if index == self._last - 1 else index + 1) % files.blocks
         if then != index and then in self._slices and then not in self._held:
-            self._reader = self._reader or Workers(files.compute.device, 1)
-            coming = self._slices[then]
-            read = coming.read if self.allowance.reads_ahead else coming.touch
-            self._coming = then, self._reader.submit(read)
+            if self._announced:
+                self._announced.result()
+            self._announced = self._announcer.submit(self._slices[then].announce)
         self._running, self._last = (index, weights), index
         try:
             yield weights
@@ -118,30 +117,33 @@ class Stream:
                 peak_memory() / 2**30,
             )
 
-    def _await(self, index: int) -> BlockWeights | None:
-        coming, self._coming = self._coming, None
-        if coming and coming[0] == index:
-            return coming[1].result()
-        wait([coming[1]] if coming else [])
-        return None
+    def _read(self, files: "_BlockFiles") -> BlockWeights:
+        # With no allowance, as on a server, nothing is held between passes.
+        pages = None if self.allowance.spill_bytes is None else self.pages
+        read, compute = (
+            partial(StoredTensor.read, compute=files.compute, pages=pages),
+            files.compute,
+        )
+        self._readers = self._readers or Workers(compute.device)
+        copies = (map if compute.is_accelerator else self._readers.map)(read, files.plain.values())
+        plain = {n: nn.Parameter(c, False) for n, c in zip(files.plain, copies, strict=True)}
+        return plain | {name: make() for name, make in files.converted.items()}
 
 
 @dataclass(frozen=True)
 class _BlockFiles:
-    """How to read one block's weights."""
+    """How to read one block's weights: as plain copies, or by a conversion."""
 
-    readers: dict[str, Callable[[], nn.Parameter]]
+    plain: dict[str, StoredTensor]
+    converted: dict[str, Callable[[], nn.Parameter]]
     stored: list[StoredTensor]
     compute: Compute
     blocks: int
     """Of the whole model."""
 
-    def read(self) -> BlockWeights:
-        return {name: read() for name, read in self.readers.items()}
-
-    def touch(self) -> None:
+    def announce(self) -> None:
         for each in self.stored:
-            each.touch()
+            each.announce()
 
 
 class StreamedSlice(Slice):
@@ -165,11 +167,10 @@ class StreamedSlice(Slice):
         for index in self.blocks:
             own = [name for name in names if name.startswith(f"{self.blocks_path}.{index}.")]
             parts = (self._located.get(part) for name in own for part in source.sources(name))
-            readers = {name: self._reader(source, name) for name in own}
-            files = _BlockFiles(
-                readers, list(filter(None, parts)), self.compute, self.checkpoint.blocks
-            )
-            self.stream.add(index, files)
+            plain = {name: found for name in own if (found := self._plain(source, name))}
+            converted = {name: self._converter(source, name) for name in own if name not in plain}
+            stored, count = list(filter(None, parts)), self.checkpoint.blocks
+            self.stream.add(index, _BlockFiles(plain, converted, stored, self.compute, count))
             places = [self._leave_out(skeleton, name) for name in own]
             block = self.block(index)
             block.forward = partial(self._run_loaded, index, places, block.forward)
@@ -195,11 +196,8 @@ class StreamedSlice(Slice):
         found = self._located.get(skeleton.stored_name(name))
         return found if found and found.dtype and not skeleton.stays_float32(name) else None
 
-    def _reader(self, skeleton: Skeleton, name: str) -> Callable[[], nn.Parameter]:
-        compute = self.compute
-        if stored := self._plain(skeleton, name):
-            return lambda: nn.Parameter(stored.read(compute), requires_grad=False)
-        return partial(skeleton.weight, name, compute)
+    def _converter(self, skeleton: Skeleton, name: str) -> Callable[[], nn.Parameter]:
+        return partial(skeleton.weight, name, self.compute)
 
     def _leave_out(self, skeleton: Skeleton, name: str) -> tuple[nn.Module, str, str]:
         """Adapters size themselves by a stand-in with no storage. Any other use of it shows."""
@@ -312,7 +310,7 @@ class _StreamedProduct(torch.autograd.Function):
 
 def _pieces(table: StoredTensor, compute: Compute) -> Iterator[tuple[slice, Tensor]]:
     count, width = table.shape
-    step = max(1, TABLE_PIECE_BYTES // (4 * width))
+    step, pages = max(1, TABLE_PIECE_BYTES // (4 * width)), Pages()
     for start in range(0, count, step):
         rows = range(start, min(count, start + step))
-        yield slice(rows.start, rows.stop), table.read(compute, [rows])
+        yield slice(rows.start, rows.stop), table.read(compute, [rows], pages)

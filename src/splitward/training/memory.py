@@ -163,7 +163,9 @@ class Footprint:
     def least(self, work: Demand) -> int:
         """Give what a stream adds, at the least, to a process that holds the trained state."""
         gaps = HEAP_TENSORS * _SMALLEST_MAPPED
-        return self._uncounted + gaps + max(self._least_running(work), self._saving(work))
+        block = max(self._blocks) + self._reading
+        running = block + self._least_working(work) + self._caches(work.answer_tokens[0])
+        return self._uncounted + gaps + max(running, self._saving(work))
 
     def allowance(self, work: Demand, room: int) -> tuple[Allowance, int]:
         """Share out `room` bytes. Also gives the size from which tensors stay out of the heap."""
@@ -180,15 +182,13 @@ class Footprint:
         paged = not self.compute.is_accelerator and held_caches > 0.9 * spare
         caches = grant(self._caches(batch - first) if paged else held_caches, 0.9)
         mapped = _SMALLEST_MAPPED + grant(HEAP_TENSORS * _LARGEST_MAPPED, 0.5) // HEAP_TENSORS
-        block, tokens = max(self._blocks) + self._reading, self._pass_tokens(work)
-        # To an accelerator, a copy would wait for the block that runs.
-        ahead = not self.compute.is_accelerator and spare >= block and bool(grant(block))
-        running = self._least_running(work) - self._caches(first)
-        working = running - block + grant(self._block_pass(tokens, work) + block - running, 0.5)
+        tokens, working = self._pass_tokens(work), self._least_working(work)
+        rows, states = rows_at_once(self._vocabulary, self._checkpoint.width), 4 * self._row
+        wanted = max(self._block_pass(tokens, work), self._logits(rows) + tokens * states)
+        working += grant(wanted - working, 0.7)
         undivided = (working - self._unfused(tokens)) // self._token
-        for_logits = working + block - self._logits(0) - 4 * tokens * self._row
+        for_logits = working - self._logits(0) - tokens * states
         allowance = Allowance(
-            reads_ahead=ahead,
             undivided_tokens=None if undivided >= tokens else max(FEED_FORWARD_ROWS, undivided),
             merged_tokens=_steady(undivided * self._token // (self._token + _COPIED * self._row)),
             logit_rows=_steady(for_logits // (_LOGIT_COPIES * 4 * self._vocabulary)),
@@ -210,8 +210,8 @@ class Footprint:
             )  # fmt: skip
         return allowance, min(mapped, _LARGEST_MAPPED)
 
-    def _least_running(self, work: Demand) -> int:
-        """One block at work, or the logits. No block is held while those are made."""
+    def _least_working(self, work: Demand) -> int:
+        """The activations of one block, or the logits."""
         tokens = self._pass_tokens(work)
         running = self._block_pass(tokens, work)
         if work.swept or not work.trains:
@@ -219,8 +219,7 @@ class Footprint:
             divided = tokens * self._divided_token + FEED_FORWARD_ROWS * wide
             running = min(running, divided + self._unfused(tokens))
         logits = self._logits(_FEWEST_LOGIT_ROWS) + 4 * tokens * self._row
-        peak = max(max(self._blocks) + self._reading + running, logits)
-        return peak + self._caches(work.answer_tokens[0])
+        return max(running, logits)
 
     def _pass_tokens(self, work: Demand) -> int:
         """A micro-batch has one long example, or stays under twice its usual size."""

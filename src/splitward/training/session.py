@@ -279,6 +279,8 @@ class Session:
 
     def state_dict(self, *, trunk: bool = True) -> dict[str, Tensor]:
         """Give both parties' weights and optimisers, or with `trunk=False` only the owner's."""
+        if self.stream:
+            self.stream.pages.release()  # The copy takes the place of a block.
         trunk &= not self.settings.last_blocks
         own, served = self._model.state_dict(), self._trunk.state_dict() if trunk else {}
         return {f"ends/{n}": own[n] for n in own} | {f"trunk/{n}": served[n] for n in served}
