@@ -61,18 +61,20 @@ def compare(flags, model, folder, cores):
         gc.collect()  # An estimate counts this process, so earlier tokenizers must go.
         return splitward.compare_routes(flags.data.resolve(), settings=settings, options=options)
 
-    started = time.perf_counter()
-    here = plan()
-    print(f"{model}: {here.tflops:.3f} TFLOP/s, planned in {time.perf_counter() - started:.1f} s")
-    routes = {route.name: route for route in plan(server_tflops=here.tflops).routes}
-    # It is slow, so it takes half the steps. Its two servers share a core.
-    halved = plan(-(-flags.steps // 2), server_tflops=here.tflops / 2, **LOOPBACK)
-    routes["two-servers"] = halved.route("two-servers")
-    routes["streamed"] = plan(memory=flags.memory).route("home")
     with ExitStack() as stack, ThreadPoolExecutor() as starting:
         count = 2 if "two-servers" in flags.routes else int("trusted" in flags.routes)
         servers = [server_process(model, folder / "certs" / name) for name in ("server", "second")]
-        addresses = [each for _, each in starting.map(stack.enter_context, servers[:count])]
+        started = starting.map(stack.enter_context, servers[:count])
+        os.sched_setaffinity(0, cores[:1])  # Of this thread alone, and those that it starts.
+        here = plan()
+        print(f"{model}: {here.tflops:.3f} TFLOP/s")
+        routes = {route.name: route for route in plan(server_tflops=here.tflops).routes}
+        routes["streamed"] = plan(memory=flags.memory).route("home")
+        # It is slow, so it takes half the steps. Its two servers share a core.
+        halved = plan(-(-flags.steps // 2), server_tflops=here.tflops / 2, **LOOPBACK)
+        routes["two-servers"] = halved.route("two-servers")
+        os.sched_setaffinity(0, cores[1:2])
+        addresses = [address for _, address in started]
         places = dict(zip(("HOST1:PORT", "HOST2:PORT"), addresses, strict=False))
         if addresses:
             link = here.assumed.round_trip_ms / 1000, here.assumed.link_mbps * 1e6
@@ -91,7 +93,7 @@ def main():
     parser.add_argument("data", type=Path)
     parser.add_argument("--models", nargs="+", default=["distilbert/distilgpt2", DEFAULT_MODEL])
     parser.add_argument("--routes", nargs="+", choices=ROUTES, default=ROUTES)
-    parser.add_argument("--memory", type=float, default=1.0, help="GiB, for streamed")
+    parser.add_argument("--memory", type=float, default=0.9, help="GiB, for streamed")
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--batch-size", type=int, default=4)
     parser.add_argument("--max-tokens", type=int, default=96)

@@ -99,15 +99,19 @@ class Estimator:
         """Estimate a run with no server, under `--memory cap`. A run knows whether it `fits`."""
         run = self.checkpoint, self.settings, self.work.longest
         memory = estimate_memory(*run, cap, before=self.before, fits=fits)
+        peak = memory.peak
         if allowance := memory.allowance:
             seconds = sum(self._swept_seconds(step, allowance) for step in self.work.sample)
         else:
             # Where activations have less room than they need, they are computed again.
-            lacking = (memory.resident - memory.peak) // (self._trunk.activations * self._size)
-            room = min(HELD_IN_MAIN_MEMORY, self.work.most_tokens(IN_FLIGHT)) - lacking
-            room = room if lacking or not self.compute.is_accelerator else self.work.most_tokens()
+            held = self.work.most_tokens(IN_FLIGHT + 1)
+            held = held if self.compute.is_accelerator else min(held, HELD_IN_MAIN_MEMORY)
+            wanted = self._ends_bytes() + self._holding(self._trunk, held)
+            room = held - max(0, wanted - peak) // (self._trunk.activations * self._size)
             seconds = sum(self._resident_seconds(step, room) for step in self.work.sample)
-        found = self._estimate(seconds * self.work.passes, memory.peak)
+            # The other is a bound, for steps of nothing but the longest record.
+            peak = min(wanted, peak)
+        found = self._estimate(seconds * self.work.passes, peak)
         return found.model_copy(update={"streams": memory.streams})
 
     def _resident_seconds(self, step: Sequence[BatchSize], room: int) -> float:
@@ -186,10 +190,11 @@ class Estimator:
             own = self._ends_seconds(step) + self._seconds(trunk, step) - spared * speed.product
             messages = servers * trips * len(step)
             handling = moved * costs.byte_seconds + messages * costs.message_seconds
+            products = 2 * spared * costs.server_slowdown / (1e12 * assumed.server_tflops)
             stages = (
                 (own + handling) / min(speed.workers, len(step)),
                 assumed.link_seconds(moved),
-                2 * spared * costs.server_slowdown / (1e12 * assumed.server_tflops),
+                products + handling / servers,
             )
             # Each product waits for the one before it, so only whole micro-batches overlap.
             waits = trips * -(-len(step) // IN_FLIGHT) * assumed.round_trip_ms / 1000

@@ -61,9 +61,9 @@ class Masked(BatchMixin, Offload):
     pads_to_max_tokens = checks_replies = True
     arithmetic = "ring"
     offloads_ends = True
-    # Each way, one share goes out and two results come back, in int32. The times follow from the
-    # widths 1,280 and 4,096 in docs/results/offload.md.
-    costs = OffloadCosts(3 * 4, byte_seconds=1.5e-9, message_seconds=1.5e-3, server_slowdown=2)
+    # Each way, one share goes out and two results come back, in int32. The times are from
+    # benchmarks/offload.py at widths of 1,024 to 4,096, where a byte took 1.5 to 4.4 ns.
+    costs = OffloadCosts(3 * 4, byte_seconds=3e-9, message_seconds=1.5e-3, server_slowdown=2.5)
 
     Options = OffloadOptions
 
