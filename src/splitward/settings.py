@@ -225,7 +225,7 @@ class AssumedSpeeds(Strict):
     )
     link_mbps: float = Field(default=100, ge=1e-6, description="The link each way, in Mbit/s.")
     round_trip_ms: float = Field(default=30, ge=0, le=1e9, description="The link's round trip.")
-    disk_mbps: float = Field(
+    disk_mb_per_s: float = Field(
         default=500, ge=1e-6, description="How fast this machine's disk is read, in MB/s."
     )
 

@@ -5,6 +5,7 @@ import logging
 import shlex
 import shutil
 import subprocess
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from splitward import Columns, RouteOptions, RunOptions, TrainSettings, compare_
 from splitward.cli.main import build_app
 from splitward.client.estimates import machine
 from splitward.data.reading import sample_path
+from splitward.plan_file import Plan
 from splitward.routes import data_sample
 from splitward.routes.commands import train_command
 
@@ -78,6 +80,22 @@ def test_a_shell_gives_back_the_users_text(text, tmp_path):
         *("train", "./-odd.csv", "--context-column", "a b", "--context-column", "c"),
         *("--system", text),
     ]
+
+
+def test_a_plan_that_the_search_finds_gets_its_command(tiny_folder, tmp_path, monkeypatch):
+    plan = Plan(
+        model=str(tiny_folder), revision="", cut=splitward.Cut(head=1, tail=1), protect="noise",
+        data="", repeats=1, guards="identifiers", budget=0.05, verdict="resisted",
+    )  # fmt: skip
+    plan.save(path := tmp_path / "plan.json")
+    monkeypatch.setattr("splitward.auditing.planning.plan", lambda *_, **__: Mock(plan=plan))
+    monkeypatch.setattr("splitward.auditing.plan_summary.print_plan", lambda *_: None)
+    printed = run("plan", "--model", tiny_folder, "--out", tmp_path, "--max-leak", 0.05, "--json")
+    found = json.loads(printed.stdout)
+    route = next(each for each in found["routes"] if each["name"] == "plan")
+    assert (printed.exit_code, found["plan"], route["obstacle"]) == (0, str(path), None)
+    assert route["command"].endswith(f"--plan {path} --trust-server")
+    assert route["command"] in printed.stderr and "identifiers" in route["hides"]
 
 
 def test_no_search_meets_no_budget(tiny_folder):

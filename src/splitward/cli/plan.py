@@ -46,9 +46,11 @@ def plan_command(
     )  # fmt: skip
     # Standard output is then for the JSON alone.
     console, routes, found = Console(stderr=as_json), compare(), None
-    if options.minutes or not as_json:
+    # The last blocks alone are trained only at home, where there is nothing to protect.
+    searches = options.minutes and not settings.last_blocks
+    if searches or not as_json:
         print_routes(routes, console)
-    if options.minutes:
+    if searches:
         console.print(f"\nSearching for a plan, for about {options.minutes:g} min (--minutes).")
 
         from splitward.auditing.plan_summary import print_plan

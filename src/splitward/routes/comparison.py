@@ -124,6 +124,10 @@ def compare_routes(
         flags = (*flags, "--cut", str(cut)) if cut and name != "plan" else flags
         command = train_command(path, columns, given if name == "home" else settings, *flags)
         known = {"estimate": estimate, "obstacle": obstacle, "command": command}
+        if name == "plan" and found and _needs_trust(found):
+            known["assumes"] = "trust in the server for all that the plan does not guard"
+        if name == "plan" and found and found.guards == "identifiers":
+            known["hides"] = "the identifiers that an audit's attacks could not read, and no more"
         return Route.model_validate(dict(ROUTES[name], name=name) | known)
 
     blocks = cut or Cut.default(checkpoint.blocks)

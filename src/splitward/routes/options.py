@@ -12,7 +12,7 @@ class RouteOptions(AssumedSpeeds):
         server_tflops: The rate of a server's matrix products, in TFLOP/s.
         link_mbps: The link's speed each way, in Mbit/s.
         round_trip_ms: The link's round trip, in milliseconds.
-        disk_mbps: How fast this machine's disk is read, in MB/s.
+        disk_mb_per_s: How fast this machine's disk is read, in MB/s.
         max_hours: The longest run to recommend, if any route that will do is that fast.
         memory: For a run at home, the most memory to take, in GiB.
 

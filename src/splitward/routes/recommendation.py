@@ -101,7 +101,7 @@ def recommend(
     if name != "home":
         home = costs.get("home")
         why = f"takes about {home.duration}" if home else f"is ruled out: {named['home'].obstacle}"
-        reason += f" Training at home {why}."
+        reason += f" Training at home {why}. This route assumes {named[name].assumes}."
     if fastest > max_hours:
         reason += (
             f" No route that hides the {guard} keeps within --max-hours {max_hours:g}, or is twice "

@@ -16,7 +16,7 @@ def print_routes(found: Routes, console: Console) -> None:
         f"Measured here: {found.tflops:.2g} TFLOP/s on {found.device}, and "
         f"{found.free_bytes / 2**30:.1f} GiB free.\n"
         f"Assumed: --server-tflops {assumed.server_tflops:g} --link-mbps {assumed.link_mbps:g} "
-        f"--round-trip-ms {assumed.round_trip_ms:g} --disk-mbps {assumed.disk_mbps:g}",
+        f"--round-trip-ms {assumed.round_trip_ms:g} --disk-mb-per-s {assumed.disk_mb_per_s:g}",
         soft_wrap=True,
     )
     for route in found.routes:

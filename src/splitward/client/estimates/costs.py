@@ -86,10 +86,8 @@ class Estimator:
         skeleton, (head, trunk, tail) = Skeleton(checkpoint), self.cut.ranges(checkpoint.blocks)
         self._ends = SliceSize.of(skeleton, [head, tail], settings)
         self._trunk = SliceSize.of(skeleton, [trunk], settings)
-        self._size, self._vocabulary = (
-            self.compute.dtype.itemsize,
-            int(checkpoint.config.vocab_size),
-        )
+        self._size = self.compute.dtype.itemsize
+        self._vocabulary = int(checkpoint.config.vocab_size)
         # Frozen weights take a product forward and one backward; trained ones a third.
         self._products = 3 if settings.full else 2
         usual = sum(batch.tokens for batch in batches) // len(batches)
@@ -109,7 +107,7 @@ class Estimator:
             wanted = self._ends_bytes() + self._holding(self._trunk, held)
             room = held - max(0, wanted - peak) // (self._trunk.activations * self._size)
             seconds = sum(self._resident_seconds(step, room) for step in self.work.sample)
-            # The other is a bound, for steps of nothing but the longest record.
+            # `estimate_memory` gives a bound, for steps of nothing but the longest record.
             peak = min(wanted, peak)
         found = self._estimate(seconds * self.work.passes, peak)
         return found.model_copy(update={"streams": memory.streams})
@@ -139,7 +137,7 @@ class Estimator:
         read = 2 * weights * unheld * (frozen + trained)
         computing += self._logit_seconds(step) + read * self.speed.copy
         # Files that fit in free memory are read from the system's cache.
-        from_disk = read * (weights > available_memory()) / (1e6 * self.assumed.disk_mbps)
+        from_disk = read * (weights > available_memory()) / (1e6 * self.assumed.disk_mb_per_s)
         return max(computing / self.speed.workers, from_disk)
 
     def through(self, scheme: type[Scheme], check_share: float | None = None) -> Estimate | None:

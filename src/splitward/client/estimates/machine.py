@@ -44,9 +44,17 @@ def time_machine(compute: Compute, tokens: int, width: int) -> MachineSpeed:
     most_tokens, most_width = _LARGEST_ON_A_GPU if compute.is_accelerator else _LARGEST_ON_A_CPU
     rows = min(1 << tokens.bit_length(), most_tokens)
     heads = max(1, min(width, most_width) // _HEAD_WIDTH)
+    # A small GPU streams a model whose blocks hardly fit, and a timing must not be what fills it.
+    while heads > 1 and _bytes_taken(compute, rows, heads) > compute.free_memory() / 4:
+        heads //= 2
     speed = _time_block(compute, rows, heads, torch.get_num_threads())
     release_freed_memory()
     return speed
+
+
+def _bytes_taken(compute: Compute, rows: int, heads: int) -> int:
+    width = heads * _HEAD_WIDTH
+    return (2 * 13 * width + 30 * rows) * width * compute.dtype.itemsize
 
 
 @cache
