@@ -96,7 +96,7 @@ def main():
     parser.add_argument("--memory", type=float, default=0.9, help="GiB, for streamed")
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--batch-size", type=int, default=4)
-    parser.add_argument("--max-tokens", type=int, default=96)
+    parser.add_argument("--max-tokens", type=int, default=72)
     flags, cores = parser.parse_args(), sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, cores[1:2])
     os.environ["OMP_NUM_THREADS"] = "1"
