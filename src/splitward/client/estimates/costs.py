@@ -63,7 +63,7 @@ class Estimate(Strict):
         return f"{count:.2g} {unit}" if count < 10 else f"{count:,.0f} {unit}"
 
     def __str__(self) -> str:
-        memory = f"{self.memory_bytes / 2**30:.1f} GiB of memory{', streamed' * self.streams}"
+        memory = f"{self.memory_bytes / 2**30:.1f} GiB of memory{' (streamed)' * self.streams}"
         traffic = decimal(self.traffic_bytes) + " of" if self.traffic_bytes else "no"
         return f"about {self.duration}, {memory}, and {traffic} traffic"
 
