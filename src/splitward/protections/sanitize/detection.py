@@ -44,7 +44,7 @@ _DIGIT = regex.compile(r"\d")
 _FREE = regex.compile(r"[\p{L}\p{N}](?:[^\x00]*[\p{L}\p{M}\p{N}])?")
 _NEED_DIGITS = frozenset({*WITH_DIGITS, QUANTITY, ANY_NUMBER})
 _ROLES = frozenset({"", "system", "user", "assistant", "tool", "prompt", "response", "text"})
-_WITHOUT_MODEL = 0.04
+_WITHOUT_MODEL = 0.06
 """The probability of a name that is assumed of every word, where there is no model."""
 _AT_ONCE = 2000
 _LONGEST_NAME, _LEAST_COLUMN = 5, 5
