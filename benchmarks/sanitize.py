@@ -26,7 +26,9 @@ from splitward.protections.sanitize.marking import Marker
 from splitward.protections.sanitize.taggers import OTHER, Tagger
 
 WORD = regex.compile(r"[\pL\pM\pN]+")
-LOCALES = "en_US en_IN en_KE en_NZ yo_NG ig_NG zu_ZA id_ID vi_VN tr_TR es_MX ga_IE lt_LT ro_RO fr_CA"
+LOCALES = (
+    "en_US en_IN en_KE en_NZ yo_NG ig_NG zu_ZA id_ID vi_VN tr_TR es_MX ga_IE lt_LT ro_RO fr_CA"
+)
 
 
 def run_pipeline(names, texts):
@@ -82,7 +84,8 @@ def with_fresh_names(rows, used):
     fakers, used = cycle(fakers), set(used)
 
     def draw(surname):
-        for faker in fakers:
+        while True:
+            faker = next(fakers)
             name = faker.last_name() if surname else faker.first_name()
             if used.isdisjoint(words := WORD.findall(name.lower())):
                 used.update(words)
@@ -151,11 +154,11 @@ def main():
         sets |= {f"{name}, lower case": in_lower_case(rows) for name, rows in sets.items()}
     for detector in args.detectors.split(","):
         for title, rows in sets.items():
-            start = time.process_time()
+            start = time.perf_counter()
             results = run(detector, [row["text"] for row in rows])
-            seconds = time.process_time() - start
+            seconds = time.perf_counter() - start
             for name, places in results.items():
-                print(f"\n{name}; {title}; {len(rows)} records in {seconds:.0f} CPU-s")
+                print(f"\n{name}; {title}; {len(rows)} records in {seconds:.0f} s")
                 for label, tally in sorted(score(rows, places).items()):
                     print(f"  {label}: {describe(tally)}", flush=True)
 

@@ -34,7 +34,8 @@ _SUSPECT = 0.05
 _ADDRESSED = regex.compile(r", (?:your?|please|can|could|we|I|this)\b")
 _NEVER_NAME = regex.compile(
     rf"(?i){KIN}|mommy|daddy|granny|mama|papa|doctor|nurse|patient|sir|madam|name|age|dob|mrn|"
-    r"ssn|pt|diff|mrs?|ms|dr|miss|señora?|earth|god|(?:mon|tues|wednes|thurs|fri|satur|sun)days"
+    r"ssn|pt|diff|mrs?|ms|dr|miss|señora?|earth|god|mister|gravida|para|"
+    r"(?:mon|tues|wednes|thurs|fri|satur|sun)days"
 )
 _AT_A_PLACE = regex.compile(r"(?i)(?<=\b(?:at|in|from|near|the|works? for) )")
 _AGE_BESIDE = regex.compile(r"(?:, | \()(1[01]\d|[1-9]\d)(?=[,.)](?!\d)|$)")
@@ -63,7 +64,7 @@ def _is_entity(text: str, word: Word) -> bool:
         return word.hinted and word.text.istitle() and word.person > 0.6
     if word.other > 0.5 and word.person < 0.02 and frequency(word.text):
         return False  # a nationality, a language or a feast
-    if _NEVER_NAME.fullmatch(word.text):
+    if _NEVER_NAME.fullmatch(word.text) or word.text.lower() in _INSTITUTIONS:
         return False
     listed = word.sort is WordClass.NAME
     if _is_acronym(word):
@@ -74,7 +75,13 @@ def _is_entity(text: str, word: Word) -> bool:
         )
     lists, folded = load_lexicon(), fold_token(word.text)
     if folded in lists.eponyms and (listed or word.sort is WordClass.UNKNOWN) and not word.hinted:
+        if folded in lists.given_names or frequency(folded) > 1e-5:
+            return word.entity > 0.05
+        if lists.eponyms[folded] & {"disease", "lymphoma"}:  # "Alzheimer" is seldom a patient.
+            return word.person > 0.98
         return word.entity > (0.05 if folded in lists.english_names else 0.7)
+    if word.sort is WordClass.EITHER and folded in lists.drugs and folded not in lists.words:
+        return word.person > (0.3 if word.hinted else 0.99 if word.near_drugs else 0.9)
     if word.dosed and not word.hinted:
         return max(word.person, word.place) > (
             0.8 if not listed else 0.3 if word.near_drugs else 0.03

@@ -50,7 +50,7 @@ _PARTS_OF_DATES = (
     r"\b(?:january|february|july|september|october|november|december)\b"
     rf"|(?<={_WHEN})(?:march|april|june|august|(?<!this )may(?! (?:be|have|not)\b)|"
     r"jan|feb|aug|sept?|oct|nov|dec)\b(?!['\u2019]s)",
-    r"(?<![\d/.])(?:(?:0?[1-9]|1[012])/(?:19|20)\d\d|0[1-9]/\d\d)(?![\d/])"
+    r"(?<![\d/.])0[1-9]/\d\d(?![\d/])"
     r"|\b(?:on|since|until|dated|born|dob:?|due|in) \K(?![1-4]/[2-5]\b|\d+/10\b)"
     rf"[0-3]?\d/\d\d?(?![\d/]){_NO_UNIT}",
     rf"(?<![\w$€£#]|\d[.,:])(?:19\d\d|20[0-4]\d)(?!\w|[.,:]\d){_NO_UNIT}"
@@ -158,6 +158,7 @@ ALL_PATTERNS = (
     *WITH_DIGITS[:_DATES_AT],
     Pattern(Kind.DATE, rf"(?i)(?<![\d./-]){_DATES}"),
     *WITH_DIGITS[_DATES_AT:_CODES_AT],
+    Pattern(Kind.DATE, r"(?<![\w/.-])(?:0?[1-9]|1[012])/(?:19|20)\d\d(?![\w/-])"),
     Pattern(Kind.AGE, f"(?i){_AGES}"),
     Pattern(
         Kind.SPOKEN,
