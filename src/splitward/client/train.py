@@ -13,8 +13,7 @@ from torch import Tensor
 from splitward.client.connecting import connections, on_best_device, protections_for
 from splitward.client.consent import Remote, require_consent
 from splitward.client.corpus import RunData, load_run_data
-from splitward.client.estimates.costs import Estimator
-from splitward.client.estimates.workload import Workload
+from splitward.client.estimates.notice import describe_costs
 from splitward.client.export import save_trained
 from splitward.client.gate import PlanGate, leave_plan
 from splitward.client.history import STATEMENT, begin_history, recording, statement, write_view
@@ -28,7 +27,6 @@ from splitward.methods import NONE
 from splitward.model.checkpoint import Checkpoint, open_checkpoint
 from splitward.model.compute import Compute
 from splitward.model.host import resident_bytes
-from splitward.model.openings import longest_sharing
 from splitward.model.skeleton import Skeleton
 from splitward.model.streamed import Stream
 from splitward.plan_file import Plan, spec_in_full
@@ -40,7 +38,6 @@ from splitward.protections.stack import (
 )
 from splitward.report.statement import loss_plot
 from splitward.schemes.opening import open_session, scheme_of
-from splitward.schemes.split import Split
 from splitward.secret import digest
 from splitward.settings import (
     DEFAULT_MAX_TOKENS,
@@ -161,7 +158,7 @@ def train(
                 statement(folder.path)
             return parse_as(Trained, result, f"the result in {out} is not of format 1")
         _describe_data(corpus, session, planned=bool(plan))
-        _describe_costs(corpus, session, remote, options, folder.saved_steps(), before)
+        describe_costs(corpus, session, remote, options, folder.saved_steps(), before)
         folder.note_trained(corpus.trained_records)
         gate = gate if remote.server else None
         loop, weights = _take_steps(
@@ -360,29 +357,6 @@ def _describe_data(corpus: RunData, session: Session, *, planned: bool) -> None:
         log.info(
             "each example is padded to %d tokens; a lower --max-tokens is faster", shape.tokens
         )
-
-
-def _describe_costs(
-    corpus: RunData, session: Session, remote: Remote, options: RunOptions, done: int, before: int
-) -> None:
-    settings, protections = session.settings, session.protections
-    if (left := settings.total_steps(len(corpus.train)) - done) <= 0:
-        return
-    evaluations = -(-left // (options.eval_every or left)) + bool(options.eval_first and not done)
-    on_text = all(isinstance(each, TextMixin) for each in protections)
-    shares = on_text and not (remote.server or options.repeat_openings or settings.last_blocks)
-    work = Workload.of(
-        corpus.train, settings, protections, longest=corpus.encoded.longest, done=done,
-        evaluated=evaluations * len(corpus.held_out),
-        share_up_to=longest_sharing(session.checkpoint) if shares else 0,
-    )  # fmt: skip
-    estimator = Estimator(session.checkpoint, settings, session.cut, work, before)
-    steps, scheme = plural(left, "more step" if done else "step"), scheme_of(protections.specs)
-    if not remote.server and scheme is Split:
-        home = estimator.at_home(options.memory, fits=not session.stream)
-        log.info("%s should take %s", steps, home)
-    elif remote.server and (estimate := estimator.through(scheme, options.check_share)):
-        log.info("%s should take %s, given %s", steps, estimate, estimator.assumed.server)
 
 
 def choose_micro_batch(
