@@ -1,7 +1,5 @@
 """Finish the server's own output with the public tail, and PIDI, which starts from that."""
 
-from dataclasses import replace
-
 import torch
 from pydantic import Field
 from torch import Tensor
@@ -11,7 +9,6 @@ from splitward.attacks.forward.sip import SipOptions, fitted_inverter
 from splitward.attacks.rehearsal import SAMPLED_TEXT
 from splitward.attacks.sequences import ObservedSequence, SequenceBatch
 from splitward.attacks.solvers.descent import match_patches, match_states, snap
-from splitward.attacks.solvers.linear import QUERIES_AT_ONCE
 from splitward.attacks.view import ServerView
 from splitward.methods import Channel, Spec
 from splitward.model.attention import Packed
@@ -31,7 +28,6 @@ def complete(tail: Slice, batch: SequenceBatch) -> tuple[Tensor, Tensor]:
     """[tokens] each: the tail's prediction for each response position, and its probability."""
     wanted = response_positions(batch)
     logits = tail.chunked_logits(batch.returned, Packed(batch.lengths), wanted.nonzero()[:, 0] - 1)
-    logits = replace(logits, chunk=QUERIES_AT_ONCE)
     probability, best = logits.by_row(lambda some: torch.stack(some.softmax(1).max(1), 1)).unbind(1)
     return (
         torch.full_like(batch.positions, NO_GUESS).masked_scatter(wanted, best.long()),
