@@ -8,6 +8,7 @@ import torch
 from rigs import new_session
 from tiny import random_examples, save_model
 
+from splitward.client.checking import replay
 from splitward.client.checking.judge import LEAST_ROUNDING, MARGIN
 from splitward.client.checking.trunk import (
     LEAST_SHARE,
@@ -218,3 +219,18 @@ def test_over_the_wire_the_client_holds_one_trunk_block_at_a_time(tmp_path, monk
         connection.hang_up()
     assert set().union(*held) == {1, 2, 3, 4}
     assert max(map(len, held)) == 1
+
+
+@pytest.mark.parametrize(("most", "passes"), [(1024, 1), (50, 2), (1, 3)])
+def test_a_check_joins_micro_batches_and_finds_a_fault_in_any(
+    most, passes, tiny_checkpoint, monkeypatch
+):
+    monkeypatch.setattr(replay, "_JOINED_TOKENS", most)
+    rig, examples = Rig(tiny_checkpoint, wire_int8=True), random_examples(3, 0, 24, 24)
+    for _ in range(2):
+        rig.session.train_step(examples, lr=1e-3)
+    kept = list(rig.trunk._applied.step.passes.values())
+    assert (len(kept), len(list(replay._joined(kept)))) == (3, passes)
+    kept[1].returned = kept[1].returned.roll(1, 0)
+    with pytest.raises(CheckFailed, match="step 2: its returned gradient"):
+        rig.session.finish()

@@ -1,6 +1,6 @@
 """Recompute the trunk's passes of one step, and measure how far two results lie apart."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +17,8 @@ from splitward.model.quantised import load_trunk
 from splitward.wire.frames import Frame, pack_states, unpack_states
 from splitward.wire.messages import Open
 
+_JOINED_TOKENS = 1024
+_TENSORS = "states", "output", "gradient", "returned"
 _ATEN = torch.ops.aten
 _MATRIX_PRODUCTS = {
     _ATEN.mm.default,
@@ -179,7 +181,7 @@ class Replayer:
         for name, weight in self.weights.items():
             weight.data.copy_(state[name])
         work = Work(gradients={name: torch.zeros_like(state[name]) for name in self.weights})
-        for each in passes:
+        for each in _joined(passes):
             states = over_wire(each.states, wire).to(compute.device).requires_grad_()
             entering = states if self._entry is None else states.float() @ self._entry
             output = self._trunk(entering, Packed(each.lengths), recompute=True)
@@ -194,6 +196,29 @@ class Replayer:
                     total.add_(gradient.to(total), alpha=scale)
             work.add(each.lengths, output, None if each.returned is None else returned)
         return work
+
+
+def _joined(passes: Sequence[MicroBatch]) -> Iterator[MicroBatch]:
+    """Neighbours as one pass, so that the weights are read less often and cores are better used."""
+    group: list[MicroBatch] = []
+    for each in passes:
+        tokens = sum(len(one.states) for one in (*group, each))
+        if group and (tokens > _JOINED_TOKENS or _missing(each) != _missing(group[0])):
+            yield _join(group)
+            group = []
+        group.append(each)
+    if group:
+        yield _join(group)
+
+
+def _missing(part: MicroBatch) -> list[bool]:
+    return [getattr(part, name) is None for name in _TENSORS]
+
+
+def _join(group: Sequence[MicroBatch]) -> MicroBatch:
+    columns = ([getattr(each, name) for each in group] for name in _TENSORS)
+    tensors: list[Any] = [None if some[0] is None else torch.cat(some) for some in columns]
+    return MicroBatch(tuple(length for each in group for length in each.lengths), *tensors)
 
 
 def over_wire(states: Tensor, wire: torch.dtype) -> Tensor:
