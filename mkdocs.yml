@@ -77,6 +77,7 @@ nav:
       - reference/papers.md
       - reference/data.md
       - reference/training.md
+      - reference/openings.md
       - reference/deploy.md
       - reference/verdicts.md
       - reference/attacks.md
