@@ -1,5 +1,6 @@
 """The client's checks against honest and cheating servers, in process and on loopback."""
 
+import weakref
 from concurrent.futures import Future
 
 import cheats
@@ -18,8 +19,9 @@ from splitward.client.checking.trunk import (
     CheckSchedule,
 )
 from splitward.errors import LinkError
-from splitward.model.checkpoint import Checkpoint, open_checkpoint
+from splitward.model.checkpoint import open_checkpoint
 from splitward.model.compute import Compute
+from splitward.model.streamed import Stream
 from splitward.server.service import LocalLink
 from splitward.server.serving import serving
 from splitward.wire.connection import Connection
@@ -201,13 +203,15 @@ def test_over_the_wire_the_client_holds_one_trunk_block_at_a_time(tmp_path, monk
     session, held = new_session(open_checkpoint(folder)), []
     service = cheats.Altered(open_checkpoint(folder), session.compute, cheats.skips_a_block, 1)
 
-    def weight(name, compute):
-        loaded = Checkpoint.weight(session.checkpoint, name, compute)
-        names = [name for name, _ in session.checkpoint._loaded if ".layers." in name]
-        held.append({int(name.split(".")[2]) for name in names} - {0, 5})
-        return loaded
+    read, alive = Stream._read, weakref.WeakValueDictionary()
 
-    monkeypatch.setattr(session.checkpoint, "weight", weight)
+    def watched(stream, files):
+        weights = read(stream, files)
+        alive.update(weights)
+        held.append({int(name.split(".")[2]) for name in alive})
+        return weights
+
+    monkeypatch.setattr(Stream, "_read", watched)
     authority = Identity.new_authority()
     with serving(service, "127.0.0.1:0", authority.issue("server", ["127.0.0.1"])) as address:
         connection = Connection(lambda: GrpcLink(address, authority.issue("client")))
