@@ -46,18 +46,23 @@ from splitward.settings import Cut, TrainSettings
 
 DEFENSES = (
     "none",
-    "dxp",
-    "smashed-dp:eps=0.5",
-    "smashed-dp:eps=0.1",
-    "dp-forward",
-    "nopeek",
-    "nopeek:weight=130",
+    "noise:sigma=2",
     "mid",
     "dp-sgd",
     "gradient-mirage",
-    "dp-forward+dp-sgd",
     "dualguard",
+    "dualguard x3",
     "admi",
+    "admi:start=identity",
+    "dxp",
+    "smashed-dp",
+    "dp-forward",
+    "nopeek",
+    "none x3",
+    "admi:warm_steps=32 x3",
+    "admi:warm_steps=32+gradient-mirage x3",
+    "dualguard+gradient-mirage x3",
+    "dualguard+withhold:steps=32 x3",
 )
 LEARNED = ("dualguard", "admi")
 ADAPTIVE = ("decode", "labels", "decipher", "decipher-backward")
@@ -284,7 +289,7 @@ def parse(command_line):
     parser.add_argument("--classes", type=int, help="how many of the responses to keep")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--study", nargs="+", choices=STUDIES, default=["matrix"])
-    parser.add_argument("--protect", nargs="+", help="SPECs, in place of the study's own")
+    parser.add_argument("--protect", nargs="+", help="SPECs; 'SPEC x3' trains 3 times as long")
     parser.add_argument("--attack", nargs="+", help="in place of the study's own")
     parser.add_argument("--paper", action="store_true", help="attack at the papers' settings")
     parser.add_argument("--model", default="distilbert/distilgpt2")
