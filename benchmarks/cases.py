@@ -153,6 +153,10 @@ class Case:
     def folder(self):
         return self.experiment.folder / file_name(self.spec)
 
+    @property
+    def is_trained(self):
+        return (self.folder / "run.json").exists()
+
     @cached_property
     def run(self):
         return json.loads(kept(self.folder / "run.json", self._train))
@@ -237,4 +241,6 @@ class Case:
             return score_attack(run, target, references).result.model_dump_json()
 
         path = self.folder / f"{file_name(spec)}-{sample}.json"
+        if self.arguments.so_far and not path.exists():
+            return None
         return AttackResult.model_validate_json(kept(path, measure))

@@ -162,6 +162,7 @@ def fitting(case, attacks):
 def matrix(arguments):
     experiment = experiment_for(arguments, 0)
     cases = [Case(arguments, experiment, spec) for spec in arguments.protect or DEFENSES]
+    cases = [case for case in cases if case.is_trained or not arguments.so_far]
     untuned, no_trunk, plain = (Case(arguments, experiment, each) for each in (*CONTROLS, "none"))
     title = f"Task scores on {len(plain.run['scores'])} records"
     header(title, "Defense", "Loss", "Exact", "ROUGE-L", "ROUGE-L lost", "Gain kept")
@@ -291,6 +292,7 @@ def parse(command_line):
     parser.add_argument("--study", nargs="+", choices=STUDIES, default=["matrix"])
     parser.add_argument("--protect", nargs="+", help="SPECs; 'SPEC x3' trains 3 times as long")
     parser.add_argument("--attack", nargs="+", help="in place of the study's own")
+    parser.add_argument("--so-far", action="store_true", help="show what is done of the matrix")
     parser.add_argument("--paper", action="store_true", help="attack at the papers' settings")
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--cut", type=Cut.parse, default=Cut(head=1, tail=1))

@@ -87,6 +87,10 @@ def test_the_matrix_keeps_its_results(tiny_folder, decoy_file, tmp_path, capsys,
     monkeypatch.delattr(cases, "attack")
     matrix.main(list(map(str, command)))
     assert capsys.readouterr().out == table
+    matrix.main([*map(str, command), "decode", "--so-far", "--protect", "none", "mid"])
+    so_far = capsys.readouterr().out
+    assert "`mid`" not in so_far
+    assert so_far.split("\n\n")[3].endswith(") | - |")
 
 
 def test_the_matrix_scores_as_greedy_answers_and_the_loss_would(tiny_checkpoint):
