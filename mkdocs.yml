@@ -78,6 +78,7 @@ nav:
       - reference/data.md
       - reference/training.md
       - reference/openings.md
+      - reference/streaming.md
       - reference/deploy.md
       - reference/verdicts.md
       - reference/attacks.md
@@ -108,6 +109,7 @@ nav:
       - results/obfuscation.md
       - results/metadata.md
       - results/training.md
+      - results/streaming.md
       - results/estimates.md
       - results/lengths.md
       - results/families.md

@@ -120,7 +120,7 @@ def require_room_to_read(session: Session) -> None:
     size = sum(layer.survey_cost()[1] for layer in session.protections.having(TextMixin))
     cap = session.stream and session.stream.cap
     if cap and size and (needed := resident_bytes() + size + _READING_TEXT) > cap:
-        what, remedy = "the model that finds names", "Raise it, or use sanitize:names=lists"
+        what, remedy = "the model that finds names", "Raise it, or find names with names=lists"
         raise _too_little(cap, needed, what, f"Long records may need more. {remedy}")
 
 
