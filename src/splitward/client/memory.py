@@ -49,8 +49,8 @@ def choose_stream(
 
     `memory` is the cap in GiB. States that do not fit under it go to `folder`.
     """
-    if memory is not None and not 0 < memory < math.inf:
-        raise InputError("--memory must be a number of GiB above 0")
+    if memory is not None and not 0 < memory <= 1e6:
+        raise InputError("--memory must be a number of GiB, above 0 and up to a million")
     asked = "--memory" if memory else "--last-blocks" if trains and settings.last_blocks else None
     obstacles = {
         "--server, where this machine holds only the head and the tail": remote.server,

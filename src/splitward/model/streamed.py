@@ -120,10 +120,8 @@ class Stream:
     def _read(self, files: "_BlockFiles") -> BlockWeights:
         # With no allowance, as on a server, nothing is held between passes.
         pages = None if self.allowance.spill_bytes is None else self.pages
-        read, compute = (
-            partial(StoredTensor.read, compute=files.compute, pages=pages),
-            files.compute,
-        )
+        compute = files.compute
+        read = partial(StoredTensor.read, compute=compute, pages=pages)
         self._readers = self._readers or Workers(compute.device)
         copies = (map if compute.is_accelerator else self._readers.map)(read, files.plain.values())
         plain = {n: nn.Parameter(c, False) for n, c in zip(files.plain, copies, strict=True)}
@@ -187,7 +185,7 @@ class StreamedSlice(Slice):
             self._leave_out(skeleton, name)
             if isinstance(module, nn.Embedding):
                 module.padding_idx = None  # It only holds back a gradient.
-                module.forward = partial(self._look_up, module, module.forward, table)
+                module.forward = partial(self._look_up, module, module.forward, table)  # type: ignore[method-assign]
             else:
                 module.forward = partial(self._multiply, module, table)
 

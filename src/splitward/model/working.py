@@ -67,7 +67,7 @@ def mixer_bytes(skeleton: Skeleton) -> int:
 
     with saved_tensors_hooks(note, lambda saved: saved), _Largest() as largest:
         mixer(states.requires_grad_(), **{cache: None})
-    return (sum(each.nbytes for each in kept.values()) + 3 * largest.size) // MIXER_TOKENS
+    return int(sum(each.nbytes for each in kept.values()) + 3 * largest.size) // MIXER_TOKENS
 
 
 class _Largest(TorchFunctionMode):

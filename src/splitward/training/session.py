@@ -219,6 +219,7 @@ class Session:
         )
         decoys = [place is None for place in places]
         crossings = self._crossings("evaluate", "evaluation", sequences, decoys)
+        losses: Iterator[Tensor]
         if isinstance(trunk, Predictor):
             asked = ((c.batch, trunk.predict(request_for(c), c.batch.ids)) for c in crossings)
             losses = (wait()[batch.supervised] for batch, wait in send_ahead(asked))

@@ -154,7 +154,7 @@ class Sweep:
         for index in blocks:
             states = self._owners[index].run_block(index, states, crossing.packing)
         loss = self._losses(crossing, lambda: states).sum()
-        (loss / labels).backward()  # type: ignore[no-untyped-call]
+        (loss / labels).backward()
         self._add_gradients()
         return float(loss.detach())
 
@@ -169,7 +169,7 @@ class Sweep:
         """Recompute one block. Gives the gradient of its input, unless nothing before it learns."""
         states = entering().requires_grad_(index > self._first_trained)
         if (output := self._owners[index].run_block(index, states, layout)).requires_grad:
-            output.backward(gradient())  # type: ignore[no-untyped-call]
+            output.backward(gradient())
         self._add_gradients()
         return gradient if states.grad is None else self._keep(states.grad)
 
