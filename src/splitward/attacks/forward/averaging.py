@@ -101,7 +101,7 @@ def _agreement(targets: Tensor, other: Tensor) -> Tensor:
     return torch.minimum(*scores)
 
 
-class SharedText(Decode):
+class SharedAttack(Decode):
     """Decodes the mean of all sequences, which gives the text that they share."""
 
     name = "shared"
