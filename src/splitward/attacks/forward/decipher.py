@@ -178,7 +178,7 @@ class Decipher(BlackBoxAttack, Decode):
         translator = Translator(states, pool.positions > 0)
 
         def support(reading: Reading) -> float:
-            return translator.support(reading, self._plain.point(reading.ids).float())
+            return translator.support(reading, self._plain.point(reading.ids.clamp_min(0)).float())
 
         def borne_out(reading: Reading) -> Reading:
             return reading if support(reading) > BORNE_OUT else blank
