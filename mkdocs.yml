@@ -84,6 +84,7 @@ nav:
       - reference/attacks.md
       - reference/defenses.md
       - reference/sanitize.md
+      - reference/detection.md
       - reference/offload.md
       - reference/obfuscation.md
       - reference/metadata.md
