@@ -104,7 +104,11 @@ def test_the_interval_of_a_mean_covers_it_as_often_as_it_says(monkeypatch):
 
 def test_it_counts_the_records_of_the_training_set_and_not_those_held_out(fit, tmp_path, caplog):
     pairs = [record.texts for record in islice(read_records(sample_path()), 6)]
-    fit(data=(file := write(tmp_path / "train.jsonl", pairs)), holdout=2, protect="sanitize")
+    fit(
+        data=(file := write(tmp_path / "train.jsonl", pairs)),
+        holdout=2,
+        protect="sanitize:names=lists",
+    )
     mixed = write(tmp_path / "mixed.jsonl", [*PAIRS, *((f"{p} ", r) for p, r in pairs[::-1])])
     assert splitward.evaluate(tmp_path / "run", mixed, sampling=SHORT).trained_on == 4
     assert "4 of 9 records are in the run's training set" in caplog.text
@@ -140,7 +144,7 @@ def test_a_plan_covers_no_evaluation(fit, data, remote, received, tmp_path):
 def test_under_sanitize_restored_answers_meet_the_real_references(fit, tmp_path, monkeypatch):
     address = "odalys.marsh@example.org"
     file = write(tmp_path / "one.jsonl", [(f"Write to {address}", address)])
-    fit(data=file, protect="sanitize", settings={"max_tokens": 128})
+    fit(data=file, protect="sanitize:names=lists", settings={"max_tokens": 128})
     prompts = []
 
     def copy_the_address(self, batch, *_):

@@ -141,7 +141,7 @@ def test_it_says_when_the_weights_alone_are_not_the_trained_model(fit, tmp_path,
         splitward.export(tmp_path / "layers", tmp_path / "out")
     assert "not the trained model" in (tmp_path / "layers/adapter/README.md").read_text()
     (terms := tmp_path / "patients.txt").write_text("Odalys\n")
-    fit("hidden", protect=f"sanitize:terms={terms}")
+    fit("hidden", protect=f"sanitize:names=lists,terms={terms}")
     card = (splitward.export(tmp_path / "hidden", tmp_path / "out") / "README.md").read_text()
     assert "stand-ins" in card and "stand-ins" in caplog.text and "patients" not in card
 

@@ -76,7 +76,7 @@ def test_a_run_that_moves_keeps_every_server_on_its_page(fit, remote, tiny_folde
 
 
 def test_a_run_made_at_home_and_used_through_a_server_says_so(fit, remote, tmp_path):
-    fit(protect="sanitize")
+    fit(protect="sanitize:names=lists")
     list(splitward.generate(tmp_path / "run", "Hello", remote=remote, max_new_tokens=1))
     page = text(tmp_path / "run")
     assert all(words in page for words in (READ, "Trained weights, with", "that it missed"))

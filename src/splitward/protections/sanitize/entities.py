@@ -203,7 +203,7 @@ def decide_words(text: str, words: Sequence[Word]) -> list[Detection]:
     _grow_names(text, [word for word in words if word.sort is not WordClass.NUMBER])
     _mark_institutions(text, words)
     spans: list[Detection] = []
-    for last, word in pairwise([None, *words]):
+    for last, word in zip([None, *words], words, strict=False):
         if word.kind:
             if (
                 spans
@@ -217,7 +217,7 @@ def decide_words(text: str, words: Sequence[Word]) -> list[Detection]:
                 spans.append(Detection(word.start, word.end, word.kind, word.confidence))
     spans = [_correct_kind(text, span) for span in spans]
     ages = (_AGE_BESIDE.match(text, span.end) for span in spans if span.kind is Kind.NAME)
-    spans += [Detection(*age.span(1), Kind.AGE, 0.9) for age in ages if age]
+    spans += [Detection(age.start(1), age.end(1), Kind.AGE, 0.9) for age in ages if age]
     return [
         *(Detection(*place, Kind.ADDRESS, 0.9) for place in find_addresses(text, words)),
         *spans,

@@ -167,6 +167,9 @@ ALL_PATTERNS = (
     ),
     Pattern(Kind.SPOKEN, rf"(?i){_LABELLED}{_DIGIT_WORD}(?:{_NEXT_DIGIT})++{_NO_UNIT}"),
     QUANTITY,
+    Pattern(
+        Kind.CODE, r"(?<![\w-])[a-z]{1,5}+[-_](?!(?:19|20)\d\ds?\b(?!-))\d{4,}+(?:-[a-z\d]++)*+\b"
+    ),
     *WITH_DIGITS[_CODES_AT:],
     Pattern(
         Kind.SHORT,

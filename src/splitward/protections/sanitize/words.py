@@ -143,7 +143,7 @@ def _classify(word: str) -> WordClass:
 
 def read_words(text: str) -> list[Word]:
     """Split a text, and weigh all the evidence that needs no model."""
-    words = [Word(*match.span(1), match[1], _classify(match[1])) for match in _WORD.finditer(text)]
+    words = [Word(m.start(1), m.end(1), m[1], _classify(m[1])) for m in _WORD.finditer(text)]
     starts = [word.start for word in words]
 
     def within(pattern: regex.Pattern[str]) -> Iterator[Word]:
