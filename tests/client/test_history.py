@@ -79,7 +79,7 @@ def test_a_run_made_at_home_and_used_through_a_server_says_so(fit, remote, tmp_p
     fit(protect="sanitize:names=lists")
     list(splitward.generate(tmp_path / "run", "Hello", remote=remote, max_new_tokens=1))
     page = text(tmp_path / "run")
-    assert all(words in page for words in (READ, "Trained weights, with", "that it missed"))
+    assert all(words in page for words in (READ, "Trained weights, with", "that was missed"))
     assert "Training records" not in page
     assert "given for evaluation" not in page
     (few := tmp_path / "few.jsonl").write_text("\n".join(sample_path().read_text().split("\n")[:2]))
