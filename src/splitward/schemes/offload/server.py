@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from splitward.errors import InputError, ProtocolError
+from splitward.model.adapters import layer_shape
 from splitward.model.skeleton import Skeleton
 from splitward.schemes.base import Host
 from splitward.schemes.offload.messages import Multiplied, Multiply, OpenProducts, Product
 from splitward.schemes.offload.slices import (
     LINEAR,
-    layer_shape,
     product_shape,
     read_quantised,
     read_rows,
