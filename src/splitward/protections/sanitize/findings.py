@@ -30,7 +30,7 @@ class FindingsCache:
     """
 
     def __init__(self, detector: Detector) -> None:
-        self._detector = detector
+        self.detector = detector
         self.known: dict[str, str] = {}
         folder = cache_folder("findings")
         self._path: Path | None = folder and folder / f"format-{FORMAT}.sqlite"
@@ -51,7 +51,7 @@ class FindingsCache:
         new = {key: each for each in passages if (key := _digest(each.text)) not in self.known}
         if not new:
             return 0
-        detector = self._detector.fingerprint
+        detector = self.detector.fingerprint
         with self._opened() as cache:
             for key in list(new) if cache else ():
                 query = "SELECT spans, seal FROM findings WHERE detector = ? AND text = ?"
@@ -60,7 +60,7 @@ class FindingsCache:
                 if row and row[1] == _digest(f"{detector} {key} {row[0]}"):
                     self.known[key] = row[0]
                     del new[key]
-        found = self._detector.find_all(list(new.values())) if new else []
+        found = self.detector.find_all(list(new.values())) if new else []
         fresh = dict(zip(new, map(json.dumps, found), strict=True))
         self.known |= fresh
         with self._opened() as cache:

@@ -114,6 +114,8 @@ class Sanitize(TextMixin, Protection):
             findings.known |= stored.findings
             sanitiser.recall(stored.stand_ins)
         sanitiser.survey(records)
+        if findings.detector.tagger:  # Training needs the memory.
+            findings.detector.tagger.unload()
         if kept and not kept.exists():
             survey = Survey(stand_ins=sanitiser.marker.state, findings=findings.known)
             private_dir(kept.parent)

@@ -87,6 +87,10 @@ class Tagger:
         finally:
             reports.set_verbosity(verbosity)
 
+    def unload(self) -> None:
+        """Free the model's memory. It loads again if it is needed."""
+        vars(self).pop("_loaded", None)
+
     def tag(self, texts: Sequence[str]) -> list[Scores]:
         """Score every character. A long text is read in windows that overlap."""
         import torch
