@@ -29,8 +29,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", type=Path, nargs="+")
     parser.add_argument("--names", default="models")
+    parser.add_argument("--with-drugs", action="store_true", help="only records that name a drug")
     arguments = parser.parse_args()
     records = [record for file in arguments.files for record in read_records(file)]
+    if arguments.with_drugs:
+        records = [each for each in records if DRUGS & words(" ".join(each.texts).lower()).keys()]
     sanitiser = Sanitiser(bytes(32), Marker.from_options(ReplacementOptions(names=arguments.names)))
     sanitiser.survey(records)
     every, gone, as_written, in_any_case = Counter(), Counter(), Counter(), Counter()
