@@ -94,10 +94,10 @@ class _Service(Service):
 _service, _shapes, _untrained = cache(_Service), cache(trainable_shapes), {}
 
 
-def _session(checkpoint, settings, cut, specs, secret):
+def _session(checkpoint, settings, cut, specs, secret, **how):
     """A new session over slices that are wound back, for the same reason."""
     if (kind := (checkpoint, settings, cut, spec_in_full(specs), secret)) not in _untrained:
-        session = open_session(checkpoint, settings, cut, specs, secret)
+        session = open_session(checkpoint, settings, cut, specs, secret, **how)
         _untrained[kind] = session, deepcopy(session._model.state_dict())
     session, start = _untrained[kind]
     session._model.load_state_dict(start)

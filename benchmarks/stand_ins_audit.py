@@ -4,7 +4,7 @@
 
 The file is the built-in sample, or short MTS-Dialog records that each get planted identifiers.
 With --review the audit is told which suspects are harmless, as a user of `identifiers` would tell
-it, and a second trial is told to keep some true identifiers, which must be a leak.
+it. With --keep too, a second trial is told to keep half the known values, which must be a leak.
 """
 
 import argparse
@@ -87,6 +87,7 @@ def main():
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--mts", type=Path)
     parser.add_argument("--review", action="store_true")
+    parser.add_argument("--keep", action="store_true")
     arguments = parser.parse_args()
     (out := arguments.out).mkdir()
     if arguments.mts:
@@ -100,7 +101,7 @@ def main():
         add_corrections(out / "reviewed.txt", IDENTIFYING, ())
         add_corrections(out / "told-to-keep.txt", IDENTIFYING, sorted(values)[::2])
         specs = [f"sanitize:corrections={out}/{name}.txt" for name in ("reviewed", "told-to-keep")]
-        harmless = review(plain, out)
+        specs, harmless = specs[: 1 + arguments.keep], review(plain, out)
     report = splitward.audit(
         data,
         out / "audit",
@@ -108,7 +109,7 @@ def main():
         options=splitward.AuditOptions(guard="identifiers", sample=64, harmless=harmless),
         protect=specs,
     )
-    for trial in report.trials:
+    for trial in reversed(report.trials):
         read = decoded(out / "audit" / trial.transcript, values)
         print(f"{trial.protect}: {trial.verdict}; {len(read)} known values decoded")
         print(*(f"  {reason.why}" for reason in trial.reasons), sep="\n")

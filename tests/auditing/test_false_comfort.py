@@ -42,6 +42,8 @@ WORDS = [
     "please",
 ]
 IDENTIFIERS = {"guard": "identifiers", "max_leak": 0.2, "sample": 24}
+BY_CAPITALS = "sanitize:names=capitals"
+"""A detector that misses much, which the audit has to notice."""
 
 
 def sentence(rng, words=5):
@@ -87,9 +89,17 @@ def sanitised(run, write, name, protect="sanitize", **options):
     ids=["lower case", "opens a sentence"],
 )
 def test_names_that_sanitize_misses_are_a_leak(run, write, name):
-    report, trial = sanitised(run, write, name)
+    report, trial = sanitised(run, write, name, BY_CAPITALS)
     assert trial.verdict == "leaks" and not report.passed
     assert "of the names from" in reasons(trial)
+
+
+def test_names_that_it_finds_are_resisted_and_are_not_in_the_transcript(run, write, tmp_path):
+    _, trial = sanitised(run, write, lambda rng: f"{rng.choice(GIVEN)} {rng.choice(FAMILY)}")
+    assert trial.verdict == "resisted" and "name" in trial.kinds
+    read = attack_transcript(tmp_path / "out" / trial.transcript, "decode")
+    words = {word for each in read for word in each.text.split()}
+    assert words >= set(WORDS) and words.isdisjoint(GIVEN + FAMILY)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +111,7 @@ def test_names_that_sanitize_misses_are_a_leak(run, write, name):
     ids=["no capitals", "in no list"],
 )
 def test_names_that_no_finder_knows_are_never_resisted(run, write, name, why):
-    _, trial = sanitised(run, write, name)
+    _, trial = sanitised(run, write, name, BY_CAPITALS)
     assert trial.verdict == "inconclusive" and why in reasons(trial)
 
 

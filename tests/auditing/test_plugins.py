@@ -20,7 +20,7 @@ def test_an_outsiders_defense_is_rehearsed_attacked_and_never_resisted(run, writ
         name, summary, channel = "lookup", "A test.", Channel.FORWARD
 
         def recover(self, sequences):
-            table = self.view.public_head.embed(torch.arange(256))
+            table = self.view.public_head.embed(torch.arange(256)).float()
             return [Guess((self.view.read(each).sent @ table.T).argmax(1)) for each in sequences]
 
     plain, trial = run(write(rows), protect=[[Blank, "pad"]], attacks=[Lookup, "probe"]).trials

@@ -232,9 +232,11 @@ def test_any_harm_to_a_run_gives_the_same_result_or_names_the_file(reset):
                 assert any(name in str(found) for name in harmed)
         assert isinstance(text, InputError) or text == expected[folder][0]
         if not isinstance(done, InputError):
-            *result, losses = expected[folder][1]
-            assert list(done[:2]) == result
+            trained, weights, losses = expected[folder][1]
             lost = how[0] == "delete" and harmed == ["metrics.jsonl"]
+            if lost and "interrupted" in folder:  # The first line held this figure.
+                trained = trained.model_copy(update={"eval_loss_before": None})
+            assert done[:2] == (trained, weights)
             assert done[2].items() <= losses.items() if lost else done[2] == losses
 
     check()

@@ -168,6 +168,8 @@ def identifiers_command(
         escape_controls(f"Review both in {out}, which is as private as the data."),
         sep="\n",
     )
+    if missed:
+        print(escape_controls(f"The suspects are listed in {missed}."))
     if options.corrections:
         spec = f"sanitize:corrections={options.corrections}"
         print(escape_controls(f"To use your corrections, give --protect {spec}"))

@@ -72,17 +72,23 @@ def begin_history(folder: RunFolder) -> None:
         write_json(folder.path / HISTORY, History().model_dump(mode="json"))
 
 
+def read_history(folder: RunFolder) -> History | None:
+    """Give the stored history, if there is one, or refuse it as damaged."""
+    if not os.path.lexists(path := folder.path / HISTORY):
+        return None
+    what = f"{path} is not a history that this version can read"
+    return parse_as(History, read_json(path, _REMEDY), what)
+
+
 def amend_history(folder: RunFolder, change: Callable[[History], object]) -> History:
     """Let `change` alter the lists of the stored history, and write it and its statement."""
     run, path = folder.run(), folder.path / HISTORY
     try:
         # Several commands may answer from one run at once.
         with FileLock(folder.path / ".history.lock", 60, mode=0o600):
-            if os.path.lexists(path):
-                what = f"{path} is not a history that this version can read"
-                history = parse_as(History, read_json(path, _REMEDY), what)
-            else:
-                history = History(unknown_past="older" if run.format == 1 else "lost")
+            history = read_history(folder) or History(
+                unknown_past="older" if run.format == 1 else "lost"
+            )
             change(history)
             write_json(path, history.model_dump(mode="json"))
             model = Path(run.settings.model).name.partition("@")[0]

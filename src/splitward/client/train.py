@@ -16,7 +16,14 @@ from splitward.client.corpus import RunData, load_run_data
 from splitward.client.estimates.notice import describe_costs
 from splitward.client.export import save_trained
 from splitward.client.gate import PlanGate, leave_plan
-from splitward.client.history import STATEMENT, begin_history, recording, statement, write_view
+from splitward.client.history import (
+    STATEMENT,
+    begin_history,
+    read_history,
+    recording,
+    statement,
+    write_view,
+)
 from splitward.client.loop import Progress, TrainingLoop
 from splitward.client.memory import choose_stream, fit_stream, require_room_to_read
 from splitward.client.run_folder import RunDescription, RunFolder, Selection
@@ -157,6 +164,7 @@ def train(
             if not (folder.path / STATEMENT).exists():
                 statement(folder.path)
             return parse_as(Trained, result, f"the result in {out} is not of format 1")
+        read_history(folder)  # Its damage is refused before anything is written.
         _describe_data(corpus, session, planned=bool(plan))
         describe_costs(corpus, session, remote, options, folder.saved_steps(), before)
         folder.note_trained(corpus.trained_records)

@@ -196,7 +196,7 @@ class Stack(nn.Module):
     def trunk_entry(self) -> Tensor | None:
         """Give the one [width, width] input layer of the trunk, if any protection needs one."""
         found = (layer.trunk_entry() for layer in self.having(TrunkInputMixin))
-        entries = [entry for entry in found if entry is not None]
+        entries = [entry.float() for entry in found if entry is not None]
         if len(entries) > 1:
             product: Tensor = torch.linalg.multi_dot(entries[::-1])
             return product
