@@ -141,12 +141,11 @@ class Case:
     arguments: argparse.Namespace
     experiment: Experiment
     spec: str = "none"
-    """A SPEC or one of `CONTROLS`. One that ends in " x3" is trained for three times the steps."""
+    """A SPEC or one of `CONTROLS`."""
 
     @cached_property
     def trial(self):
-        spec = self.spec.partition(" x")[0]
-        protections = parse_protections("none" if self.spec in CONTROLS else spec, [Withhold])
+        protections = parse_protections("none" if self.spec in CONTROLS else self.spec, [Withhold])
         return TrialSpec(self.arguments.cut, protections, (), limited=False)
 
     @cached_property
@@ -162,8 +161,7 @@ class Case:
         return json.loads(kept(self.folder / "run.json", self._train))
 
     def _start(self):
-        config, times = self.experiment.config, int(self.spec.partition(" x")[2] or 1)
-        return start_session(self.trial, config, self.experiment.sample, steps=times * config.steps)
+        return start_session(self.trial, self.experiment.config, self.experiment.sample)
 
     def _train(self):
         with suppress(FileNotFoundError):

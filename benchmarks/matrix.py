@@ -46,23 +46,23 @@ from splitward.settings import Cut, TrainSettings
 
 DEFENSES = (
     "none",
-    "noise:sigma=2",
-    "mid",
-    "dp-sgd",
-    "gradient-mirage",
     "dualguard",
-    "dualguard x3",
     "admi",
     "admi:start=identity",
+    "admi:warm_steps=64",
+    "mid",
+    "noise:sigma=2",
     "dxp",
     "smashed-dp",
     "dp-forward",
     "nopeek",
-    "none x3",
-    "admi:warm_steps=32 x3",
-    "admi:warm_steps=32+gradient-mirage x3",
-    "dualguard+gradient-mirage x3",
-    "dualguard+withhold:steps=32 x3",
+    "dp-sgd",
+    "gradient-mirage",
+    "dualguard+gradient-mirage",
+    "dualguard+withhold:steps=64",
+    "mid+gradient-mirage",
+    "admi:warm_steps=64+gradient-mirage",
+    "admi:warm_steps=64+withhold",
 )
 LEARNED = ("dualguard", "admi")
 ADAPTIVE = ("decode", "labels", "decipher", "decipher-backward")
@@ -134,7 +134,7 @@ def short_digest(*values):
 
 
 def experiment_for(arguments, seed, **changes):
-    names = ("model", "steps", "batch_size", "lr", "schedule", "max_tokens")
+    names = ("model", "steps", "epochs", "batch_size", "lr", "schedule", "max_tokens")
     chosen = {name: getattr(arguments, name) for name in names} | changes
     settings = TrainSettings(**chosen, seed=seed)
     options = AuditOptions(sample=arguments.held_out)
@@ -290,13 +290,14 @@ def parse(command_line):
     parser.add_argument("--classes", type=int, help="how many of the responses to keep")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--study", nargs="+", choices=STUDIES, default=["matrix"])
-    parser.add_argument("--protect", nargs="+", help="SPECs; 'SPEC x3' trains 3 times as long")
+    parser.add_argument("--protect", nargs="+", help="SPECs, in place of the study's own")
     parser.add_argument("--attack", nargs="+", help="in place of the study's own")
     parser.add_argument("--so-far", action="store_true", help="show what is done of the matrix")
     parser.add_argument("--paper", action="store_true", help="attack at the papers' settings")
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--cut", type=Cut.parse, default=Cut(head=1, tail=1))
-    parser.add_argument("--steps", type=int, default=64)
+    parser.add_argument("--steps", type=int, default=256)
+    parser.add_argument("--epochs", type=int, default=4, help="how many the steps make")
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--lr", type=float, default=2e-3)
     parser.add_argument("--schedule", default="linear")

@@ -4,7 +4,7 @@
 
 The file is the built-in sample, or short MTS-Dialog records that each get planted identifiers.
 With --review the audit is told which suspects are harmless, as a user of `identifiers` would tell
-it. With --keep too, a second trial is told to keep half the known values, which must be a leak.
+it, and the last trial is told to keep half the known values, which must be a leak.
 """
 
 import argparse
@@ -16,12 +16,13 @@ from pathlib import Path
 from faker import Faker
 
 import splitward
+from splitward.auditing.identifiers import fold
 from splitward.cli.review import review_records
 from splitward.data.reading import read_records, sample_path
 from splitward.protections.sanitize.corrections import ReplacementOptions, add_corrections
 from splitward.protections.sanitize.marking import Marker
 
-RECORDS, LONGEST = 192, 260
+RECORDS, LONGEST = 288, 320
 LOCALES = ("en_US", "en_IN", "de_DE", "es_MX", "pl_PL", "yo_NG", "tr_TR", "it_IT")
 NAME_FORMS = (
     ("Patient: My name is {given} {family}.", "{family} was seen today.", str),
@@ -36,17 +37,17 @@ OTHER_FORMS = (
     ("Patient: Call me on {}.", lambda fake: fake.numerify("(%##) %##-####")),
     ("Doctor: Your MRN is {}.", lambda fake: fake.bothify("??-%#####").upper()),
     ("Patient: I live at {}.", lambda fake: f"{fake.numerify('%##')} {fake.last_name()} Road"),
-    ("Patient: I was born on {}.", lambda fake: f"{fake.date_object(1e9):%m/%d/%Y}"),
+    ("Patient: I was born on {}.", lambda fake: f"{fake.date_object(10**9):%m/%d/%Y}"),
     ("Patient: My social is {}.", lambda fake: fake.ssn()),
 )
 # What a plain pattern can tell of the built-in sample.
 KNOWN = re.compile(r"(?:Mrs?|Ms|Dr)\. ([A-Z]\w{3,})|([\w.]+@example\.\w+|555-01\d\d|\b\d{6,}\b)")
 # The sample's suspects that do identify someone, model-labelled. All the others are harmless.
-IDENTIFYING = ("117", "171", "410", "3391", "5561")
+IDENTIFYING = ("117", "171", "410", "3391", "5561", "Biscuit", "Dormir")
 
 
 def plant(source, path):
-    """Write the planted file. Give the values, and the records as they were."""
+    """Write the planted file, and give the values."""
     Faker.seed(0)
     people, fake, rng = Faker(LOCALES), Faker("en_US"), random.Random(0)
     short = {each for each in read_records(source) if sum(map(len, each.texts)) <= LONGEST}
@@ -66,13 +67,17 @@ def plant(source, path):
         prompt = f"{opening}\n{form.format(other)}\n{prompt}"
         rows.append({"prompt": prompt, "response": f"{note} {response}"})
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return values, records
+    return values
 
 
-def review(records, out):
-    """List the suspects of the records without planted values, less the true identifiers."""
-    suspects = review_records(lambda: records, Marker.from_options(ReplacementOptions())).missed
-    (out / "harmless.txt").write_text("\n".join(sorted(suspects.keys() - set(IDENTIFYING))))
+def review(data, values, out):
+    """List the file's suspects as harmless, but for those that are part of a true identifier."""
+    marker = Marker.from_options(ReplacementOptions())
+    suspects = review_records(lambda: read_records(data), marker).missed.keys()
+    true = {*IDENTIFYING, *values, *re.findall(r"\w+", " ".join(values))}
+    harmless = sorted(suspects - set(map(fold, true)))
+    print(f"{len(harmless)} of {len(suspects)} suspects are harmless")
+    (out / "harmless.txt").write_text("\n".join(harmless))
     return out / "harmless.txt"
 
 
@@ -87,32 +92,36 @@ def main():
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--mts", type=Path)
     parser.add_argument("--review", action="store_true")
-    parser.add_argument("--keep", action="store_true")
     arguments = parser.parse_args()
     (out := arguments.out).mkdir()
     if arguments.mts:
-        values, plain = plant(arguments.mts, data := out / "planted.jsonl")
+        values = plant(arguments.mts, data := out / "planted.jsonl")
     else:
-        plain = list(read_records(data := sample_path()))
-        text = "\n".join(text for record in plain for text in record.texts)
+        text = "\n".join(
+            text for each in read_records(data := sample_path()) for text in each.texts
+        )
         values = {name or other for name, other in KNOWN.findall(text)}
-    specs, harmless = ["sanitize", "sanitize:every_number=true,rare_words=true"], None
+    specs, harmless = ["sanitize"], None
     if arguments.review:
         add_corrections(out / "reviewed.txt", IDENTIFYING, ())
         add_corrections(out / "told-to-keep.txt", IDENTIFYING, sorted(values)[::2])
-        specs = [f"sanitize:corrections={out}/{name}.txt" for name in ("reviewed", "told-to-keep")]
-        specs, harmless = specs[: 1 + arguments.keep], review(plain, out)
+        specs = [
+            f"sanitize:corrections={out}/reviewed.txt",
+            f"sanitize:every_number=true,corrections={out}/reviewed.txt",
+            f"sanitize:every_number=true,corrections={out}/told-to-keep.txt",
+        ]
+        harmless = review(data, values, out)
     report = splitward.audit(
         data,
         out / "audit",
-        settings=splitward.TrainSettings(model="distilbert/distilgpt2", steps=16),
-        options=splitward.AuditOptions(guard="identifiers", sample=64, harmless=harmless),
+        settings=splitward.TrainSettings(model="distilbert/distilgpt2", steps=24),
+        options=splitward.AuditOptions(guard="identifiers", sample=96, harmless=harmless),
         protect=specs,
     )
-    for trial in reversed(report.trials):
+    for trial in report.trials:
         read = decoded(out / "audit" / trial.transcript, values)
-        print(f"{trial.protect}: {trial.verdict}; {len(read)} known values decoded")
-        print(*(f"  {reason.why}" for reason in trial.reasons), sep="\n")
+        print(f"{trial.protect}: {trial.verdict}; {len(read)} of {len(values)} values read")
+        print(*(f"  {reason.why}" for reason in trial.reasons[:4]), sep="\n")
         print("  ", sorted(read) if len(read) < 20 else "", flush=True)
 
 

@@ -29,15 +29,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", type=Path, nargs="+")
     parser.add_argument("--names", default="models")
-    parser.add_argument("--with-drugs", action="store_true", help="only records that name a drug")
+    parser.add_argument("--skip", type=int, default=0, help="first records to leave uncounted")
     arguments = parser.parse_args()
     records = [record for file in arguments.files for record in read_records(file)]
-    if arguments.with_drugs:
-        records = [each for each in records if DRUGS & words(" ".join(each.texts).lower()).keys()]
     sanitiser = Sanitiser(bytes(32), Marker.from_options(ReplacementOptions(names=arguments.names)))
     sanitiser.survey(records)
     every, gone, as_written, in_any_case = Counter(), Counter(), Counter(), Counter()
-    for number, record in enumerate(records):
+    for number, record in list(enumerate(records))[arguments.skip :]:
         rewritten, _ = sanitiser.rewrite_record(record, number)
         before, after = (list(map(words, each.texts)) for each in (record, rewritten))
         replaced = [old - new for old, new in zip(before, after, strict=True)]
@@ -52,7 +50,9 @@ def main():
         for each in (every, gone)
     )
     stay = binomtest(drugs.total() - lost.total(), drugs.total())
-    print(f"{len(records)} records; {gone.total()} of {every.total()} words replaced")
+    print(
+        f"{len(records) - arguments.skip} records; {gone.total()} of {every.total()} words replaced"
+    )
     print(f"drug names that stay: {stay.k} of {stay.n}, {stay.proportion_ci()}; not {dict(lost)}")
     for title, found in (("as written", as_written), ("in any case", in_any_case)):
         print(f"replaced in one turn, kept in the other, {title}: {found.total()}, {dict(found)}")

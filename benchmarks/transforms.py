@@ -79,7 +79,7 @@ class Warped(SecretBasis):
 
     def make_basis(self):
         order, signs = self.context.secret.uniform(2, self.width)
-        return torch.eye(self.width)[order.argsort()] * (signs - 0.5).sign()
+        return torch.eye(self.width)[order.argsort()] * (signs - 0.5).sign().float()
 
     def outgoing(self, states, crossing):
         standard, secret = self.standard(states), self.context.secret.derive("wave")

@@ -53,10 +53,9 @@ def mixture(folder):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_it_computes_as_the_blocks_of_stock_qlora(family, tmp_path, monkeypatch):
-    # Where the CPU has bfloat16, stock inference rounds to it, and stock training does not.
-    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", bool)
-    folder = save_model(tmp_path / "model", family)
+def test_it_computes_as_the_blocks_of_stock_qlora(family, tmp_path):
+    # With AVX-512, stock restores a matrix wrongly unless its rows are whole groups of 64.
+    folder = save_model(tmp_path / "model", family, intermediate_size=128)
     nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     stock = transformers.AutoModelForCausalLM.from_pretrained(
         folder, quantization_config=nf4, device_map="cpu"

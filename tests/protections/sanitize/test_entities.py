@@ -143,6 +143,10 @@ def test_the_default_model_tells_people_from_words_and_drugs():
         "Give <name:Tunde> aspirin and Percocet.",
         "Transferred from <organisation:Mercy General Hospital> to the Emergency Room.",
         "we moved to <address:forty two oak street> last year",
+        "They often curl upward, <name:Tamsin>. Use a fresh one.",
+        "Father died of an MI in the ED. HEENT: clear. Doctor: Nice. Where do you work?",
+        "My son <name:ED> has HTN",
+        "Ask Dr. <name:W>. about pt <name:Joan A>. today",
         "Sharp pain, brown stool, young adult, long history.",
     ]
     detector = Detector.from_options(DetectorOptions())

@@ -2,14 +2,15 @@
 
 The states of a frequent token lie together. Those clusters are matched with the tokens of the
 attacker's own text by their frequencies, by their likenesses to each other and by what comes before
-and after them. That fixes a few directions of the map, and nearest neighbours extend it.
+and after them. A few dozen right matches are enough to place hundreds more by likeness alone. Those
+fix some directions of the map, and nearest neighbours extend it.
 """
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, pad
 
 from splitward.attacks.solvers.budget import check_budget
 from splitward.attacks.solvers.linear import TINY, ridge
@@ -24,6 +25,8 @@ _MEMBER, _SAME_CLUSTER = 0.4, 0.6
 """Cosines with a cluster's centre."""
 _LEAST_MEMBERS = 4
 _CLUSTERS, _CANDIDATES = 150, 300
+"""Those that are matched first. Twice as many are matched in the end."""
+_FEWEST_MEMBERS = 2
 _RECENT = 16
 _WAVES = 6
 _CONTEXT_WEIGHT, _FREQUENCY_WEIGHT = 0.3, 0.03
@@ -47,14 +50,18 @@ def name_by_frequency(
     """Give each observed state the token of one of `own`, the attacker's states for other text."""
     later, own_later = positions > 0, own_positions > 0
     rows, own_ids = _without_position(observed[later], positions[later]), own_ids[own_later]
-    seen = _describe(rows, positions[later], _cluster(rows, positions[later]), _CLUSTERS)
+    clusters = _cluster(rows, positions[later])
+    seen = _describe(rows, positions[later], clusters, _CLUSTERS)
     reading = Reading.blank(positions)
     if len(seen.centres) < _LEAST_MEMBERS:
         return reading
     own = _without_position(own[own_later], own_positions[own_later])
     known = _describe(own, own_positions[own_later], own_ids, _CANDIDATES)
-    match = seen.frequencies.sqrt()[:, None] * _match(seen, known)
-    cross = seen.centres.T @ match @ known.centres
+    centres, sizes = (each[: 2 * _CLUSTERS] for each in _means(seen.points, clusters))
+    tokens, counts = (x[: 2 * _CANDIDATES] for x in _means(known.points, own_ids, _FEWEST_MEMBERS))
+    unlike = _unlike(sizes / len(rows), counts / len(own))
+    match = _extend(_match(seen, known), centres, tokens, unlike / 10)
+    cross = centres.T @ match @ tokens
     generator = torch.Generator().manual_seed(0)
     for share in _SHARES_OF_WIDTH:
         # Fresh rows each round, or the map would only confirm the matches that it was made from.
@@ -77,12 +84,12 @@ def _without_position(states: Tensor, positions: Tensor) -> Tensor:
     return states - basis @ ridge(basis, states, 1e-6)
 
 
-def _means(rows: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+def _means(rows: Tensor, labels: Tensor, least: int = _LEAST_MEMBERS) -> tuple[Tensor, Tensor]:
     """The mean row and the size of each cluster, commonest first. A label of -1 is no cluster."""
     rows, labels = rows[labels >= 0], labels[labels >= 0].unique(return_inverse=True)[1]
     sizes = labels.bincount()
     sums = rows.new_zeros(len(sizes), rows.shape[1]).index_add_(0, labels, rows)
-    order = sizes.argsort(descending=True, stable=True)[: int((sizes >= _LEAST_MEMBERS).sum())]
+    order = sizes.argsort(descending=True, stable=True)[: int((sizes >= least).sum())]
     return sums[order] / sizes[order, None], sizes[order]
 
 
@@ -141,17 +148,56 @@ def _match(seen: _Cloud, known: _Cloud) -> Tensor:
     """
     rows, columns = (normalize(each.frequencies.sqrt(), 1, 0) for each in (seen, known))
     left, right = seen.likenesses, known.likenesses
-    unlike = _FREQUENCY_WEIGHT * (seen.frequencies[:, None] / known.frequencies).log().square()
+    unlike = _unlike(seen.frequencies, known.frequencies)
     chances = columns.expand(len(rows), -1)
     for temperature in torch.logspace(-1, -2, 60).tolist():
         plan = rows[:, None] * chances
         costs = unlike + right.square().sum(0) @ plan.sum(0) - 2 * (left @ plan @ right.mT).sum(0)
-        scores, pull = columns.log() - costs / temperature, torch.zeros_like(columns)
-        for _ in range(6):
-            totals = ((scores + pull).log_softmax(1) + rows.log()[:, None]).logsumexp(0)
-            pull = 0.7 * (pull + columns.log() - totals)
-        chances = (scores + pull).softmax(1)
+        chances = _balanced(columns.log() - costs / temperature, rows, columns)
     return chances
+
+
+def _extend(chances: Tensor, centres: Tensor, tokens: Tensor, unlike: Tensor) -> Tensor:
+    """Carry a match on to more centres and tokens, by their likenesses alone.
+
+    Each has the same say, so a few very frequent tokens that only one text has cannot mislead it.
+    From no match at all, it would not find its way.
+    """
+    left, right = _likenesses(centres), _likenesses(tokens)
+    rows, columns = (each.new_full((len(each),), 1 / len(each)) for each in (centres, tokens))
+    chances = pad(chances, (0, len(tokens) - chances.shape[1], 0, len(centres) - len(chances)))
+    chances = normalize(chances + 1e-4, 1)
+    for temperature in torch.logspace(-1.5, -2.1, 60).tolist():
+        check_budget()
+        plan = rows[:, None] * chances
+        costs = unlike + right.square() @ plan.sum(0) / 4 - left @ plan @ right
+        chances = _balanced(-costs / temperature, rows, columns)
+    return chances
+
+
+def _likenesses(centres: Tensor) -> Tensor:
+    """[centres, centres] standardised cosines, with the strongest directions evened out."""
+    centres = centres - centres.mean(0)
+    energies, axes = torch.linalg.eigh(centres @ centres.T)
+    energies = energies.clamp_min(0)
+    points = normalize(axes * (energies / (energies + 3 * energies.mean() + TINY)).sqrt())
+    cosines = (points @ points.T).fill_diagonal_(0)
+    flattened: Tensor = (cosines / (cosines.std() + TINY)).asinh()
+    return flattened / (flattened.std() + TINY)
+
+
+def _unlike(seen: Tensor, known: Tensor) -> Tensor:
+    """[clusters, tokens]: what it costs to match these frequencies."""
+    return _FREQUENCY_WEIGHT * (seen[:, None] / known).log().square()
+
+
+def _balanced(scores: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """Each row's softmax, pulled so that rows of these weights give about those column totals."""
+    pull = torch.zeros_like(columns)
+    for _ in range(6):
+        totals = ((scores + pull).log_softmax(1) + rows.log()[:, None]).logsumexp(0)
+        pull = 0.7 * (pull + columns.log() - totals)
+    return (scores + pull).softmax(1)
 
 
 def _nearest(points: Tensor, own: Tensor, cross: Tensor, share: float) -> tuple[Tensor, Tensor]:

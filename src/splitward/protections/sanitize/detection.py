@@ -36,7 +36,7 @@ from splitward.protections.sanitize.segments import choose_segments
 from splitward.protections.sanitize.taggers import DEFAULT_MODEL, Presidio, Tagger
 from splitward.protections.sanitize.words import Word, read_words
 
-VERSION = 4
+VERSION = 6
 """Of the rules. Raise it when they change, so that stored findings are not used again."""
 _TOKENS = compile_pattern(TOKEN)
 _TAKEN = "\x00"

@@ -38,10 +38,16 @@ _NEVER_NAME = regex.compile(
     r"(?:mon|tues|wednes|thurs|fri|satur|sun)days"
 )
 _AT_A_PLACE = regex.compile(r"(?i)(?<=\b(?:at|in|from|near|the|works? for) )")
+_INITIAL = regex.compile(r"(?<= )\p{Lu}\.")
 _AGE_BESIDE = regex.compile(r"(?:, | \()(1[01]\d|[1-9]\d)(?=[,.)](?!\d)|$)")
 _INSTITUTIONS = word_set(
     "hospital clinic center centre hospice infirmary pharmacy university college school academy "
     "bank inc llc ltd corp corporation company group"
+)
+# Diagnoses, headings and wards that the lists or the model take for people.
+_CLINICAL = word_set(
+    "ADHD AFIB ALS BPH CABG CAD CHF CKD COPD CVA DM DVT ED ENT ER GERD GI GU HEENT HIV HLD HPI HTN "
+    "ICU INTEGUMENTARY MI NKDA OSA PE PMH PTSD RA ROS TIA URI UTI"
 )
 
 
@@ -65,6 +71,8 @@ def _is_entity(text: str, word: Word) -> bool:
     if word.other > 0.5 and word.person < 0.02 and frequency(word.text):
         return False  # a nationality, a language or a feast
     if _NEVER_NAME.fullmatch(word.text) or word.text.lower() in _INSTITUTIONS:
+        return False
+    if word.text in _CLINICAL and not (word.hinted or text.isupper()):
         return False
     listed = word.sort is WordClass.NAME
     if _is_acronym(word):
@@ -106,7 +114,10 @@ def _is_entity(text: str, word: Word) -> bool:
     needed = _NEEDED[word.sort][marked]
     if listed or word.sort is WordClass.UNKNOWN or (word.sort is WordClass.EITHER and word.capital):
         return word.entity >= needed
-    return word.person >= needed or (word.place >= 0.9 and word.sort is not WordClass.GRAMMAR)
+    # "Nice." is more often a remark than a town.
+    opens = word.text.istitle() and not word.capital and frequency(folded) > 1e-4
+    town = word.place >= 0.9 and word.sort is not WordClass.GRAMMAR and not opens
+    return word.person >= needed or town
 
 
 def _continues(word: Word, neighbour: Word, beyond: Word | None) -> bool:
@@ -125,6 +136,8 @@ def _continues(word: Word, neighbour: Word, beyond: Word | None) -> bool:
         and word.start > neighbour.start
         and word.sort is not WordClass.GRAMMAR
     ):
+        if neighbour.text.isupper() and word.text.islower() and word.sort is WordClass.COMMON:
+            return False
         return word.capital or word.entity > 0.02 or frequency(folded) < 1e-5
     if neighbour.kind is not Kind.NAME:
         own = word.place if neighbour.kind is Kind.PLACE else word.organisation
@@ -156,7 +169,8 @@ def _grow_names(text: str, words: Sequence[Word]) -> None:
             pair = (known, word) if order is words else (word, known)
             if known.kind and not word.kind and _touch(text, *pair):
                 beyond = order[index + 2] if index + 2 < len(order) else None
-                if _continues(word, known, beyond):
+                initial = order is words and _INITIAL.match(text, word.start)
+                if (initial and known.text.istitle()) or _continues(word, known, beyond):
                     word.kind, word.confidence = known.kind, known.confidence
 
 

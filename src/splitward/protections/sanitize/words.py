@@ -168,7 +168,7 @@ def read_words(text: str) -> list[Word]:
         word.near_drugs = True
     _mark_drugs(text, words)
     for word in within(_VOCATIVE):
-        word.hinted = not (word.dosed or word.near_drugs or looks_like_drug(word.text))
+        word.hinted = not (word.dosed or word.near_drugs)
     for word in within(_KEY):
         word.exempt |= word.sort is not WordClass.NAME and not word.text.istitle()
     for word in within(_HINTED):
@@ -205,11 +205,8 @@ def _can_be_declared(word: Word) -> bool:
     if word.text.lower() in ("unknown", "none", "null", "string", "said", "mr", "mrs", "ms", "dr"):
         return False
     if word.sort is WordClass.GRAMMAR:
-        return (
-            word.text.istitle()
-            and len(word.text) == 2
-            and word.text not in ("It", "If", "We", "My")
-        )
+        short = word.text.istitle() and len(word.text) <= 2
+        return short and word.text not in ("I", "It", "If", "We", "My")
     if word.sort is WordClass.MEDICAL:
         return word.text.istitle()
     return (
