@@ -97,9 +97,8 @@ def main():
     if arguments.mts:
         values = plant(arguments.mts, data := out / "planted.jsonl")
     else:
-        text = "\n".join(
-            text for each in read_records(data := sample_path()) for text in each.texts
-        )
+        data = sample_path()
+        text = "\n".join(text for each in read_records(data) for text in each.texts)
         values = {name or other for name, other in KNOWN.findall(text)}
     specs, harmless = ["sanitize"], None
     if arguments.review:

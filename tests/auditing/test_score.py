@@ -3,6 +3,7 @@ import random
 import pytest
 from scipy import stats
 
+from splitward.auditing.identifiers import Finder
 from splitward.auditing.metrics import bleu, net_mean, net_share, rouge_l, sample_needed, twins
 from splitward.auditing.score import Generated, Scorer, supervised
 from splitward.data.example import Example, Part
@@ -173,3 +174,29 @@ def test_text_that_records_share_is_no_blind_guess(layout, aligned):
     window, _ = scorer.score("last", [[t if t < 128 else 7 for t in r.ids] for r in sent], sent)
     assert (window.shared.value, window.shared.n, window.aligned) == (1, 10, aligned)
     assert leaks(window)["prompt"] > 0.15
+
+
+def shares_read(texts, guesses, **finder):
+    sent = [record(text, "ok") for text in texts]
+    scorer = Scorer(SCORER.blind, decode, finder=Finder(**finder))
+    window, _ = scorer.score("last", [record(each, "ok").ids for each in guesses], sent)
+    return {kind: figure.raw for kind, figure in window.kinds.items()}
+
+
+def test_a_year_counts_only_in_its_own_record_and_a_pin_or_a_name_in_any():
+    forms = "the knee was set in {}", "we had a cough until {}"
+    for values, kind, swapped in (
+        (("2019", "1987"), "number", 0),
+        (("4821", "7310"), "number", 1),
+        (("John", "Okafor"), "name", 1),
+    ):
+        texts, others = (list(map(str.format, forms, each)) for each in (values, values[::-1]))
+        assert shares_read(texts, texts) == {kind: 1}
+        assert shares_read(texts, others) == {kind: swapped}
+
+
+@pytest.mark.parametrize(
+    ("guess", "share"), [("the crossing", 0), ("ask xqcross", 1), ("ask Cross", 1), ("crossfq", 0)]
+)
+def test_a_name_inside_an_ordinary_word_is_not_read(guess, share):
+    assert shares_read(["ask Cross"], [guess], harmless=frozenset({"crossfq"})) == {"name": share}

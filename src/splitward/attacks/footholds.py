@@ -10,7 +10,8 @@ from splitward.attacks.backward.labels import Labels
 from splitward.attacks.rehearsal import auxiliary_examples, template
 from splitward.attacks.response.completion import complete
 from splitward.attacks.sequences import ObservedSequence, SequenceBatch
-from splitward.attacks.solvers.clusters import LEAST_TOKENS, name_by_frequency
+from splitward.attacks.solvers.clusters import LEAST_TOKENS, OwnText, name_by_frequency
+from splitward.attacks.solvers.linear import Table
 from splitward.attacks.solvers.prefixes import Prefixes
 from splitward.attacks.solvers.translation import CERTAIN, Reading
 from splitward.attacks.view import ServerView
@@ -96,7 +97,7 @@ class Footholds:
             return Reading(*complete(self._view.public_tail, pool)).capped(GUESSED)
         return Reading.blank(pool.positions)
 
-    def frequent_tokens(self, pool: SequenceBatch) -> Reading:
+    def frequent_tokens(self, pool: SequenceBatch, table: Table) -> Reading:
         """The tokens that the states' own geometry names, with more states around the pool."""
         knowledge, wider = self._view.knowledge, self.pool(pool.sequences, _CLUSTERED_TOKENS)
         if len(wider.sent) < LEAST_TOKENS or not (self._predicts or knowledge.auxiliary):
@@ -107,8 +108,8 @@ class Footholds:
         states = knowledge.fitted(
             ("own states", self._view.cut.head), lambda: own.write(places, batch.ids)
         )
-        found = name_by_frequency(wider.sent, wider.positions, states, own.positions, batch.ids)
-        return Reading(*(each[: len(pool.sent)] for each in found))
+        text = OwnText(batch.ids, own.positions, states)
+        return name_by_frequency(wider.sent, wider.positions, text, table, len(pool.sent))
 
     def template(self, pool: SequenceBatch, states: Tensor) -> Reading:
         """The public template, as far as most sequences begin with the same states."""

@@ -11,7 +11,7 @@ import math
 import pkgutil
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from typing import NamedTuple
@@ -150,6 +150,8 @@ _UNSPACED_RUN = regex.compile(rf"[{UNSPACED}]{{3,}}")
 _PIECE = regex.compile(r"[^ '\u2019]+")
 _OPENS_SENTENCE = regex.compile(rf"(?<=^|\n|(?<!\b{_TITLE} ?)(?<=[.!?] ))")
 _IS_CALENDAR = regex.compile(_CALENDAR)
+_COMMONPLACE = regex.compile(r"\d{3}|(?:19|20)\d\d|april|may|june|august")
+_WORD_AROUND = regex.compile(rf"(?<=({_LETTER}{{0,30}})){_LETTER}*", regex.V1)
 
 _LONG_NUMBER = 6
 _SHORT_WORD = 4
@@ -206,6 +208,18 @@ class Finder:
         others = (*self._by_word(text), *_by_family_name(text))
         spans = (*shaped, *(span for span in others if span.start not in taken))
         return [span for span in spans if fold(text[span.start : span.end]) not in self.harmless]
+
+    def is_commonplace(self, identifier: str) -> bool:
+        """Whether other records may well hold it by chance: "2019", "120", or "may" as a verb."""
+        if _COMMONPLACE.fullmatch(identifier):
+            return True
+        everyday = zipf(identifier, self.languages) >= _COMMON_ANYWHERE
+        return everyday and identifier not in names() and identifier not in self.listed
+
+    def is_ordinary(self, word: str) -> bool:
+        """Whether a folded word is known to be no identifier, whatever it has inside it."""
+        known = zipf(word, self.languages) and word not in names()
+        return word in self.harmless or bool(known)
 
     @cached_property
     def _listed(self) -> "Sought":
@@ -311,7 +325,11 @@ def _by_family_name(text: str) -> Iterator[Mention]:
 class Sought:
     """Folded identifiers, all looked for in one pass over a text."""
 
-    def __init__(self, identifiers: Iterable[str]) -> None:
+    def __init__(
+        self, identifiers: Iterable[str], is_ordinary: Callable[[str], bool] = lambda word: False
+    ) -> None:
+        """An identifier is not found inside a word that `is_ordinary`, as "Soren" in "soreness"."""
+        self._is_ordinary = is_ordinary
         self._identifiers: Sequence[str] = sorted(set(identifiers) - {""})
         self._automaton = AhoCorasick(self._identifiers)
 
@@ -323,6 +341,10 @@ class Sought:
         for index, start, end in self._automaton.find_matches_as_indexes(text, overlapping=True):
             identifier = self._identifiers[index]
             short = len(identifier) <= _SHORT_WORD
+            if (around := _WORD_AROUND.match(text, start)) and around.end() >= end:
+                word = around[1] + around[0]
+                if word != identifier and self._is_ordinary(word):
+                    continue
             edges = (identifier[0], text[start - 1 : start]), (identifier[-1], text[end : end + 1])
             if not any(
                 (inner + outer).isdigit() or (short and WORD.fullmatch(inner + outer))

@@ -132,10 +132,8 @@ class Scorer:
             part: [self._mentions(records, part) for records in (sent, never_sent)]
             for part in (None, *names)
         }
-        # Any guess of the window may hold an identifier: a server needs no pairing to use it.
-        sought = Sought(each.text for some in mentions.values() for side in some for each in side)
-        texts = (GAP.join(runs(guess, self.detokenize)) for guess in guesses)
-        read = Counter(identifier for text in texts for identifier in sought.within(text))
+        sought = {each.text for some in mentions.values() for side in some for each in side}
+        read = self._count_read(sought, guesses, [*real, *blind], [*sent, *never_sent])
         crossed = {each.text for each in mentions[None][0]}
 
         def identifiers(part: Part | None, kinds: Set[Kind] = _CERTAIN) -> Figure | None:
@@ -186,6 +184,28 @@ class Scorer:
             texts = runs(tokens, self.detokenize)
             self._found[record, part] = {each for text in texts for each in self.finder.find(text)}
         return self._found[record, part]
+
+    def _count_read(
+        self,
+        identifiers: Set[str],
+        guesses: Sequence[Tokens],
+        pairs: Sequence[Pair],
+        records: Sequence[Example],
+    ) -> Counter[str]:
+        """How many guesses hold each identifier. `pairs` has the guess for each of `records`.
+
+        Any guess counts, since a server needs no pairing to use a name. But a year or an everyday
+        word tells nothing unless it is read in a record that has it.
+        """
+        sought = Sought(identifiers, self.finder.is_ordinary)
+        texts = {id(guess): GAP.join(runs(guess, self.detokenize)) for guess in guesses}
+        within = {key: sought.within(text) for key, text in texts.items()}
+        commonplace = set(filter(self.finder.is_commonplace, identifiers))
+        read = Counter(each for guess in guesses for each in within[id(guess)] - commonplace)
+        for pair, record in zip(pairs, records, strict=True):
+            own = {each.text for each in self.identifiers_of(record)}
+            read.update(within[id(pair.guess)] & commonplace & own)
+        return read
 
     def _mentions(self, records: Sequence[Example], part: Part | None) -> Counter[Identifier]:
         """How many of the records hold each identifier."""

@@ -6,11 +6,13 @@ import pytest
 import torch
 from rigs import record_run
 from tiny import random_examples
+from torch.nn.functional import normalize
 
 from splitward import Channel, GradientMixin, Protection, TokenMixin
 from splitward.attacks.recovery import REGISTRY, run_attack
 from splitward.attacks.self_check import doubt_after_rehearsal
-from splitward.attacks.solvers.clusters import name_by_frequency
+from splitward.attacks.solvers.clusters import OwnText, name_by_frequency
+from splitward.attacks.solvers.linear import Table
 from splitward.attacks.solvers.translation import Reading, Translator
 from splitward.attacks.view import ServerView, open_view
 from splitward.auditing.config import default_attacks
@@ -144,7 +146,8 @@ def test_frequent_tokens_are_named_with_no_pairs():
         words[i] + 0.4 * torch.randn(3000, 96, generator=generator) for i in (ids, own_ids)
     )
     positions = torch.arange(3000) % 50
-    found = name_by_frequency(seen @ turn, positions, own, positions, own_ids)
+    text, table = OwnText(own_ids, positions, own), Table(normalize(words))
+    found = name_by_frequency(seen @ turn, positions, text, table, len(ids))
     assert (found.ids == ids).float().mean() > 0.9
 
 

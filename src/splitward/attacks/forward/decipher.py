@@ -251,7 +251,7 @@ class Decipher(BlackBoxAttack, Decode):
         if self._uses("trunk"):
             yield self.footholds.predictions(pool)
         if self._uses("frequencies"):
-            yield self.footholds.frequent_tokens(pool)
+            yield self.footholds.frequent_tokens(pool, self._table)
 
     @property
     def _latest(self) -> Translator | None:

@@ -3,7 +3,8 @@
 The states of a frequent token lie together. Those clusters are matched with the tokens of the
 attacker's own text by their frequencies, by their likenesses to each other and by what comes before
 and after them. A few dozen right matches are enough to place hundreds more by likeness alone. Those
-fix some directions of the map, and nearest neighbours extend it.
+fix some directions of the map. Nearest neighbours extend it, first in that text and then in the
+whole vocabulary.
 """
 
 from typing import NamedTuple
@@ -13,7 +14,8 @@ from torch import Tensor
 from torch.nn.functional import normalize, pad
 
 from splitward.attacks.solvers.budget import check_budget
-from splitward.attacks.solvers.linear import TINY, ridge
+from splitward.attacks.solvers.linear import TINY, Table, ridge
+from splitward.attacks.solvers.priors import by_rank
 from splitward.attacks.solvers.translation import Reading, whitening
 
 LEAST_TOKENS = 2000
@@ -32,6 +34,18 @@ _WAVES = 6
 _CONTEXT_WEIGHT, _FREQUENCY_WEIGHT = 0.3, 0.03
 _SHARES_OF_WIDTH = (1 / 24, 1 / 16, 1 / 12, 1 / 8, 1 / 6, 1 / 4, 1 / 3)
 _ROWS_A_ROUND = 3000
+_RARE, _LEARNED = 30, 2500
+"""The fewest members of a frequent token's cluster, and how many other states are learned from."""
+_ROUNDS, _FOLDS, _RIVALS = 7, 6, 8
+_SETTLED = 0.75
+
+
+class OwnText(NamedTuple):
+    """[tokens] each: text of the attacker's, and the public head's states for it."""
+
+    ids: Tensor
+    positions: Tensor
+    states: Tensor
 
 
 class _Cloud(NamedTuple):
@@ -45,18 +59,18 @@ class _Cloud(NamedTuple):
 
 
 def name_by_frequency(
-    observed: Tensor, positions: Tensor, own: Tensor, own_positions: Tensor, own_ids: Tensor
+    observed: Tensor, positions: Tensor, text: OwnText, table: Table, wanted: int
 ) -> Reading:
-    """Give each observed state the token of one of `own`, the attacker's states for other text."""
-    later, own_later = positions > 0, own_positions > 0
-    rows, own_ids = _without_position(observed[later], positions[later]), own_ids[own_later]
+    """Name the first `wanted` of the observed states. `table` has a unit row for each token."""
+    later, own_later = positions > 0, text.positions > 0
+    rows, own_ids = _without_position(observed[later], positions[later]), text.ids[own_later]
     clusters = _cluster(rows, positions[later])
     seen = _describe(rows, positions[later], clusters, _CLUSTERS)
-    reading = Reading.blank(positions)
+    reading = Reading.blank(positions[:wanted])
     if len(seen.centres) < _LEAST_MEMBERS:
         return reading
-    own = _without_position(own[own_later], own_positions[own_later])
-    known = _describe(own, own_positions[own_later], own_ids, _CANDIDATES)
+    own = _without_position(text.states[own_later], text.positions[own_later])
+    known = _describe(own, text.positions[own_later], own_ids, _CANDIDATES)
     centres, sizes = (each[: 2 * _CLUSTERS] for each in _means(seen.points, clusters))
     tokens, counts = (x[: 2 * _CANDIDATES] for x in _means(known.points, own_ids, _FEWEST_MEMBERS))
     unlike = _unlike(sizes / len(rows), counts / len(own))
@@ -71,9 +85,59 @@ def name_by_frequency(
         found = some.T @ (weights[:, None] * known.points[nearest])
         cross = found / (found.norm() + TINY) + cross / cross.norm() / 2
     nearest, closeness = _nearest(seen.points, known.points, cross, _SHARES_OF_WIDTH[-1])
-    reading.ids[later] = own_ids[nearest]
-    reading.trust[later] = closeness / (closeness.max() + TINY)
+    first = Reading(own_ids[nearest], closeness / (closeness.max() + TINY))
+    later = later[:wanted]
+    named = _name_in_vocabulary(rows, clusters, first, table, int(later.sum()))
+    reading.ids[later], reading.trust[later] = named
     return reading
+
+
+def _name_in_vocabulary(
+    rows: Tensor, clusters: Tensor, first: Reading, table: Table, wanted: int
+) -> Reading:
+    """Improve on a `first` reading, and name the first `wanted` rows.
+
+    It learns from each cluster's centre and from rare tokens, which between them span the space.
+    No guess at a token has a say in the map that names it again.
+    """
+    members = [(clusters == each).nonzero()[:, 0] for each in clusters[clusters >= 0].unique()]
+    is_rare = (clusters < 0) | ((clusters + 1).bincount()[clusters + 1] < _RARE)
+    generator = torch.Generator().manual_seed(0)
+    rare = is_rare.nonzero()[torch.randperm(int(is_rare.sum()), generator=generator)[:_LEARNED], 0]
+    learned = torch.cat([torch.stack([rows[each].mean(0) for each in members]), rows[rare]])
+    centre, whiten = learned.mean(0), whitening(rows[::3], _FLOOR)
+    learned = normalize((learned - centre) @ whiten)
+    ids = torch.stack([first.ids[each].bincount().argmax() for each in members])
+    pairs = zip(members, ids, strict=True)
+    votes = [(first.trust[each] * (first.ids[each] == its)).mean() for each, its in pairs]
+    ids = torch.cat([ids, first.ids[rare]])
+    trust = torch.cat([2 * torch.stack(votes), first.trust[rare]])
+    prior = by_rank(len(table.rows), rows.device).log() / 2
+
+    def name(points: Tensor) -> Reading:
+        check_budget()
+        queries = normalize(points) * points.shape[1] ** 0.5
+        scores, best = table.ranked(queries, _RIVALS, (prior - prior.max()).to(table.rows))
+        return Reading(best[:, 0], pad(scores.float(), (0, 1)).softmax(1)[:, 0])
+
+    for _ in range(_ROUNDS):
+        weights, targets = trust / ids.bincount()[ids], table.rows[ids].float()
+        targets = weights[:, None] * (targets - weights @ targets / (weights.sum() + TINY))
+        folds = torch.randint(_FOLDS, (len(table.rows),), generator=generator).to(ids)[ids]
+        whole, points = learned.T @ targets, torch.empty_like(targets)
+        for fold in (folds == each for each in range(_FOLDS)):
+            points[fold] = learned[fold] @ _rotation(whole - learned[fold].T @ targets[fold])
+        earlier, (ids, trust) = ids, name(points)
+        if (ids == earlier).float().mean() > _SETTLED:
+            break
+    return name((rows[:wanted] - centre) @ whiten @ _rotation(whole))
+
+
+def _rotation(cross: Tensor) -> Tensor:
+    """The rotation that best fits a cross-covariance, shrunk where that is weak."""
+    left, strengths, right = torch.linalg.svd(cross, full_matrices=False)
+    shrunk: Tensor = left * strengths / (strengths + 0.3 * strengths.mean() + TINY) @ right
+    return shrunk
 
 
 def _without_position(states: Tensor, positions: Tensor) -> Tensor:

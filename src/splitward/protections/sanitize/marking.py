@@ -23,7 +23,7 @@ from splitward.protections.sanitize.options import (
     FieldText,
     Kind,
 )
-from splitward.protections.sanitize.spreading import WORDED, Spreader, find_rare_words
+from splitward.protections.sanitize.spreading import WORDED, Spreader, find_rare_words, split_parts
 from splitward.protections.sanitize.table import StandIns
 from splitward.terminal import plural
 
@@ -48,7 +48,11 @@ class Marked:
     @property
     def kept(self) -> str:
         """All that is sent as it is, with a NUL for each stretch that is not."""
-        edges = [0, *(at for span in self.spans for at in span[:2]), None]
+        edges: list[int | None] = [0]
+        for start, end, kind, _ in self.spans:
+            parts = split_parts(self.readable.text[start:end], kind) if kind in WORDED else ()
+            edges += [start + at for part in parts for at in part.span()] or [start, end]
+        edges.append(None)
         pairs = zip(edges[::2], edges[1::2], strict=True)
         return "\0".join(self.readable.text[start:end] for start, end in pairs)
 
