@@ -106,7 +106,7 @@ class TrialSpec:
     stop_at_leak: bool = False
     """Skip the remaining attacks once one has settled the verdict."""
     skips: bool = False
-    """Skip the attacks that could change neither the verdict nor a figure."""
+    """Skip the attacks that could not change the verdict, and hardly a figure."""
 
     @property
     def blocks(self) -> tuple[int, int]:

@@ -52,6 +52,7 @@ CONTROL_LEAK = 0.5
 """What an attack must recover from an unprotected trial for its failure elsewhere to count."""
 
 EXACT = 0.95
+NEARLY_ALL = 0.99
 
 SPOT_CHECK_SLACK = 0.1
 """How far over the budget chance alone may put an estimate from a handful of records."""
@@ -94,14 +95,14 @@ def shows_leak(attacks: Iterable[AttackResult], guards: Guards, budget: float) -
 
 
 def is_exhausted(attacks: Sequence[AttackResult], channel: str, budget: float) -> bool:
-    """Tell whether each of a channel's figures is at 100%, so that no attack could raise one."""
+    """Tell whether no attack could raise any of a channel's figures by more than a point."""
     alike = defaultdict(list)
     for found in findings(each for each in attacks if each.channel == channel and each.vouches):
         alike[found.name, found.part, found.kind].append(found.figure)
     # A figure is that of the worst window, unless that is too small to show a leak.
     return bool(alike) and all(
-        any(each.raw == 1 and each.low > budget for each in windows)
-        or all(each.raw == 1 for each in windows)
+        any(each.raw >= NEARLY_ALL and each.low > budget for each in windows)
+        or all(each.raw >= NEARLY_ALL for each in windows)
         for windows in alike.values()
     )
 
