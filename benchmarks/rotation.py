@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.recording import first_records, knowledge_of, recording, sent_examples, timed
+from splitward.attacks.base import NotApplicable
 from splitward.attacks.hidden_states import StatesView, _GivenSequence
 from splitward.attacks.sequences import sample_evenly
 from splitward.data.encoding import encode
@@ -36,7 +37,11 @@ def report(name, cut, view, sent, sample):
         dict(zip(view.sequences, sent, strict=True)),
         sample_evenly(view.sequences, sample),
     )
-    found, truth = timed(view, "align", targets), [records[each] for each in targets]
+    try:
+        found, truth = timed(view, "align", targets), [records[each] for each in targets]
+    except NotApplicable:
+        print(f"{name} at {cut}: it found no rotation", flush=True)
+        return
     print(
         f"{name} at {cut}: {found.accuracy(truth):.1%} of {sum(map(len, truth))} tokens, from "
         f"{sum(map(len, sent))} observed; fit {found.fit:.0f} s",

@@ -74,7 +74,7 @@ def review(data, values, out):
     """List the file's suspects as harmless, but for those that are part of a true identifier."""
     marker = Marker.from_options(ReplacementOptions())
     suspects = review_records(lambda: read_records(data), marker).missed.keys()
-    true = {*IDENTIFYING, *values, *re.findall(r"\w+", " ".join(values))}
+    true = {*IDENTIFYING, *values, *(word for value in values for word in value.split())}
     harmless = sorted(suspects - set(map(fold, true)))
     print(f"{len(harmless)} of {len(suspects)} suspects are harmless")
     (out / "harmless.txt").write_text("\n".join(harmless))

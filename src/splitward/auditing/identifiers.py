@@ -112,7 +112,8 @@ _CAPITALISED = r"\p{Lu}[\p{Ll}\p{M}]+(?:['\u2019-]?\p{Lu}[\p{Ll}\p{M}]+)*"
 _CALENDAR = (
     r"(?:(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)days?|January|February|March|July|September|"
     # The other months are first names too.
-    r"October|November|December|(?<=(?:\b[Ii]n|\d) )(?:April|May|June|August))\b"
+    r"October|November|December|(?<=(?:\b(?:[Ii]n|since|until)|\d) )(?:April|May|June|August)|"
+    r"(?:April|May|June|August)(?= \d))\b"
 )
 _NAME = rf"(?!{_CALENDAR})(?:\p{{Lu}}['\u2019])?{_CAPITALISED}"
 _TITLE = r"(?:Dr|Mr|Mrs|Ms|Mx|Prof|St|Sr|Sra|Mme)\."

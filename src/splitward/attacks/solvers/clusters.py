@@ -36,8 +36,9 @@ _SHARES_OF_WIDTH = (1 / 24, 1 / 16, 1 / 12, 1 / 8, 1 / 6, 1 / 4, 1 / 3)
 _ROWS_A_ROUND = 3000
 _RARE, _LEARNED = 30, 2500
 """The fewest members of a frequent token's cluster, and how many other states are learned from."""
-_ROUNDS, _FOLDS, _RIVALS = 7, 6, 8
-_SETTLED = 0.75
+_ROUNDS, _FOLDS, _RIVALS = 20, 6, 8
+_SETTLED, _PATIENCE = 0.7, 3
+"""The share of names that a round leaves alone. It must keep rising, if slowly at first."""
 
 
 class OwnText(NamedTuple):
@@ -112,7 +113,7 @@ def _name_in_vocabulary(
     votes = [(first.trust[each] * (first.ids[each] == its)).mean() for each, its in pairs]
     ids = torch.cat([ids, first.ids[rare]])
     trust = torch.cat([2 * torch.stack(votes), first.trust[rare]])
-    prior = by_rank(len(table.rows), rows.device).log() / 2
+    prior = by_rank(len(table.rows), rows.device).log() / 4
 
     def name(points: Tensor) -> Reading:
         check_budget()
@@ -120,6 +121,7 @@ def _name_in_vocabulary(
         scores, best = table.ranked(queries, _RIVALS, (prior - prior.max()).to(table.rows))
         return Reading(best[:, 0], pad(scores.float(), (0, 1)).softmax(1)[:, 0])
 
+    steady = [0.0] * _PATIENCE
     for _ in range(_ROUNDS):
         weights, targets = trust / ids.bincount()[ids], table.rows[ids].float()
         targets = weights[:, None] * (targets - weights @ targets / (weights.sum() + TINY))
@@ -128,7 +130,8 @@ def _name_in_vocabulary(
         for fold in (folds == each for each in range(_FOLDS)):
             points[fold] = learned[fold] @ _rotation(whole - learned[fold].T @ targets[fold])
         earlier, (ids, trust) = ids, name(points)
-        if (ids == earlier).float().mean() > _SETTLED:
+        steady.append(float((ids == earlier).float().mean()))
+        if steady[-1] > _SETTLED or steady[-1] < steady[-1 - _PATIENCE] + 0.01:
             break
     return name((rows[:wanted] - centre) @ whiten @ _rotation(whole))
 
