@@ -310,7 +310,8 @@ class Decipher(BlackBoxAttack, Decode):
             ids, trust = (each[places] for each in reading)
             errors = (head(head.embed(ids.clamp_min(0)), layout) - states[places]) / spread
             # The logarithm keeps a wrong token, with its large error, from pulling harder for it.
-            return trust @ (errors.square().mean(1) + 0.05).log() / len(ids)
+            weighted: Tensor = trust @ (errors.square().mean(1) + 0.05).log()
+            return weighted / len(ids)
 
         tune(weights, loss, pool.lengths, self.options.steps, _HEAD_LR)
         self._head, self._probe = head, probe_of(view, head)

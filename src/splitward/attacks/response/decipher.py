@@ -30,7 +30,7 @@ class DecipherResponse(BlackBoxAttack):
         "that fails, it tunes its own tail on the run's last labels, and reads the trunk's output."
     )
     channel = Channel.RESPONSE
-    reads = Completion.reads  # type: ignore[assignment]
+    reads = Completion.reads
 
     @classmethod
     def by_default(cls, protections: ProtectionSpecs) -> bool:
