@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import normalize, pad
 
 from splitward.attacks.solvers.budget import check_budget
-from splitward.attacks.solvers.linear import TINY, Table, ridge
+from splitward.attacks.solvers.linear import TINY, Table, ridge, rotation
 from splitward.attacks.solvers.priors import by_rank
 from splitward.attacks.solvers.translation import Reading, whitening
 
@@ -37,6 +37,7 @@ _ROWS_A_ROUND = 3000
 _RARE, _LEARNED = 30, 2500
 """The fewest members of a frequent token's cluster, and how many other states are learned from."""
 _ROUNDS, _FOLDS, _RIVALS = 20, 6, 8
+_SHRINK = 0.3
 _SETTLED, _PATIENCE = 0.7, 3
 """The share of names that a round leaves alone. It must keep rising, if slowly at first."""
 
@@ -128,19 +129,13 @@ def _name_in_vocabulary(
         folds = torch.randint(_FOLDS, (len(table.rows),), generator=generator).to(ids)[ids]
         whole, points = learned.T @ targets, torch.empty_like(targets)
         for fold in (folds == each for each in range(_FOLDS)):
-            points[fold] = learned[fold] @ _rotation(whole - learned[fold].T @ targets[fold])
+            others = whole - learned[fold].T @ targets[fold]
+            points[fold] = learned[fold] @ rotation(others, _SHRINK)
         earlier, (ids, trust) = ids, name(points)
         steady.append(float((ids == earlier).float().mean()))
         if steady[-1] > _SETTLED or steady[-1] < steady[-1 - _PATIENCE] + 0.01:
             break
-    return name((rows[:wanted] - centre) @ whiten @ _rotation(whole))
-
-
-def _rotation(cross: Tensor) -> Tensor:
-    """The rotation that best fits a cross-covariance, shrunk where that is weak."""
-    left, strengths, right = torch.linalg.svd(cross, full_matrices=False)
-    shrunk: Tensor = left * strengths / (strengths + 0.3 * strengths.mean() + TINY) @ right
-    return shrunk
+    return name((rows[:wanted] - centre) @ whiten @ rotation(whole, _SHRINK))
 
 
 def _without_position(states: Tensor, positions: Tensor) -> Tensor:

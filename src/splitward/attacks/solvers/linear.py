@@ -40,6 +40,18 @@ def ridge(inputs: Tensor, outputs: Tensor, penalty: float) -> Tensor:
     return torch.cholesky_solve((inputs.T @ outputs).double(), factor).float()
 
 
+def rotation(cross: Tensor, shrink: float) -> Tensor:
+    """The rotation that best fits a cross-covariance, less the directions in which that is weak.
+
+    Weak is under `shrink` times the mean strength. LAPACK's SVD can fail where most are zero.
+    """
+    exact = cross.double()
+    energies, axes = torch.linalg.eigh(exact.T @ exact)
+    strengths = energies.clamp_min(0).sqrt()
+    turned: Tensor = exact @ (axes / (strengths + shrink * strengths.mean() + TINY)) @ axes.T
+    return turned.to(cross.dtype)
+
+
 def shrinkage(rows: Tensor, scatter: Tensor) -> float:
     """Ledoit and Wolf's weight for the identity, in estimating the correlation of `rows`."""
     spread = (scatter.diagonal() + TINY).sqrt()

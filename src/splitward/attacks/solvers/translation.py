@@ -9,7 +9,7 @@ from torch.nn.functional import cosine_similarity, normalize, pad
 
 from splitward.attacks.sequences import NO_GUESS
 from splitward.attacks.solvers.budget import check_budget
-from splitward.attacks.solvers.linear import TINY, Table, ridge
+from splitward.attacks.solvers.linear import TINY, Table, ridge, rotation
 from splitward.attacks.solvers.prefixes import runs
 from splitward.attacks.solvers.priors import frequencies
 from splitward.model.adapters import Weights
@@ -101,10 +101,8 @@ class Translator:
         self._map = torch.zeros_like(whole)
         for fold, cross in enumerate(crosses):
             check_budget()
-            left, strengths, right = torch.linalg.svd(whole - cross, full_matrices=False)
             # Directions that no pair spans are left at the mean.
-            spanned = strengths / (strengths + 1e-3 * strengths.mean() + TINY)
-            matrix = into @ (left * spanned @ right) @ back
+            matrix = into @ rotation(whole - cross, 1e-3) @ back
             translated[folds == fold] = (self._observed[folds == fold] - self._centres[0]) @ matrix
             self._map += matrix / _FOLDS
         if given is not None and (given & known).sum() > self._observed.shape[1]:
