@@ -122,3 +122,8 @@ def test_planted_identifiers_take_the_forms_of_the_data():
 def test_a_script_without_capitals_gets_bare_names_though_none_was_found(text, script):
     assert planted([text])["name", script].low > 0.9
     assert planted([text], lambda text: "x")["name", script].high < 0.05
+
+
+@pytest.mark.parametrize("text", ["Does Okafor come on June 9?", " Does Okafor come until May?"])
+def test_a_templates_space_or_a_month_makes_no_name(text):
+    assert {each.text for each in Finder().find(text)} == {"okafor"}

@@ -149,7 +149,7 @@ _SHAPES: dict[Kind, list[str]] = {
 _PATTERN = regex.compile("|".join(f"(?P<{k}>{'|'.join(each)})" for k, each in _SHAPES.items()))
 _UNSPACED_RUN = regex.compile(rf"[{UNSPACED}]{{3,}}")
 _PIECE = regex.compile(r"[^ '\u2019]+")
-_OPENS_SENTENCE = regex.compile(rf"(?<=^|\n|(?<!\b{_TITLE} ?)(?<=[.!?] ))")
+_OPENS_SENTENCE = regex.compile(rf"(?<=^ ?|\n|(?<!\b{_TITLE} ?)(?<=[.!?] ))")
 _IS_CALENDAR = regex.compile(_CALENDAR)
 _COMMONPLACE = regex.compile(r"\d{3}|(?:19|20)\d\d|april|may|june|august")
 _WORD_AROUND = regex.compile(rf"(?<=({_LETTER}{{0,30}})){_LETTER}*", regex.V1)
