@@ -49,6 +49,8 @@ DEFENSES = (
     "dualguard",
     "admi",
     "admi:start=identity",
+    "admi:start=identity,weight=0.0003",
+    "admi:start=identity,weight=0.003",
     "admi:start=identity,weight=0.001+gradient-mirage",
     "admi:start=identity,weight=0.01+gradient-mirage",
     "dualguard+withhold:steps=64",
@@ -294,11 +296,11 @@ def parse(command_line):
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--cut", type=Cut.parse, default=Cut(head=1, tail=1))
     parser.add_argument("--steps", type=int, default=256)
-    parser.add_argument("--epochs", type=int, default=4, help="how many the steps make")
-    parser.add_argument("--batch-size", type=int, default=8)
-    parser.add_argument("--lr", type=float, default=2e-3)
+    parser.add_argument("--epochs", type=int, default=2, help="how many the steps make")
+    parser.add_argument("--batch-size", type=int, default=4)
+    parser.add_argument("--lr", type=float, default=1e-3)
     parser.add_argument("--schedule", default="linear")
-    parser.add_argument("--score", choices=("exact", "rouge_l", "loss"), default="exact")
+    parser.add_argument("--score", choices=("exact", "rouge_l", "loss"), default="rouge_l")
     parser.add_argument("--max-tokens", type=int, default=64)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--held-out", type=int, default=40, help="5 times as many are scored")
