@@ -48,6 +48,7 @@ DEFENSES = (
     "none",
     "dualguard",
     "admi",
+    "admi:warm_steps=64",
     "admi:start=identity",
     "admi:start=identity,weight=0.0003",
     "admi:start=identity,weight=0.003",

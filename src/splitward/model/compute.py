@@ -1,5 +1,6 @@
 """Where and how arithmetic runs: the device and dtype, its memory, and the threads that feed it."""
 
+import logging
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -19,6 +20,8 @@ from splitward.settings import DtypeChoice
 # back, and its default caches would grow by a gigabyte.
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "256")
 os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
+# PEFT imports bitsandbytes, which on some CPUs warns of a kernel that nothing here uses.
+logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 _MOST_WORKERS = 4
 
