@@ -11,6 +11,8 @@ from splitward.auditing.options import DEFAULT_BUDGET
 
 ENOUGH = 0.9
 """The share of the gain that a protection has to keep."""
+_NEAR = np.array([0.19, 0.035])
+"""Points that are this close in gain and in leak share a label."""
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,7 @@ def _draw_panel(axes, shown, no_trunk):
         axes.plot([kept.value] * 2, [leak.low, leak.high], color="#c5ccd6", linewidth=0.8)
         axes.plot(kept.value, leak.value, "o", color="#2a62a8", markersize=4, zorder=3)
         place = kept.value, leak.value
-        near = (other for other in labels if np.allclose(other, place, atol=0.035))
+        near = (other for other in labels if np.allclose(other, place, atol=_NEAR))
         labels.setdefault(next(near, place), []).append(number)
         if not best or leak.value < best[-1][1]:
             best.append(place)
