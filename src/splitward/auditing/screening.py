@@ -96,7 +96,10 @@ class Screening:
         def covering(*channels: Channel) -> list[Ladder]:
             return [ladder for ladder in ladders if _covers(ladder[0]) == set(channels)]
 
-        self._weakest_that_hold(cut, covering(*_BOTH))
+        whole = self._weakest_that_hold(cut, covering(*_BOTH))
+        # Rewriting costs next to nothing, so no pair of noises would be chosen over it.
+        if self._options.guard == "identifiers" and whole:
+            return
         backward = self._weakest_that_hold(cut, covering(Channel.BACKWARD))
         # Gradients have the fewest protections. If none holds, no pair can.
         if backward or not covering(Channel.BACKWARD):

@@ -288,3 +288,11 @@ def test_nothing_that_is_found_in_the_sample_is_sent_and_all_comes_back():
             values = (marked.readable.text[span.start : span.end] for span in marked.spans)
             assert not [value for value in values if len(value) > 3 and value in text]
             assert restore(text) == marked.readable.text
+
+
+@pytest.mark.parametrize("later", ["2020", "2021", "2022"])
+def test_no_year_of_a_record_lands_on_another_of_its_years(later):
+    for key in KEYS:
+        sanitiser, (record,) = told(f"in <date:2019> and <date:{later}>", key=key)
+        (sent,) = sanitiser.rewrite_record(record, 0)[0].texts
+        assert "2019" not in sent and later not in sent

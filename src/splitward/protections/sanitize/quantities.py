@@ -28,6 +28,8 @@ OLDEST = 90
 ADOLESCENT = 13
 """A smaller number is too often a count to be taken for an age that was given elsewhere."""
 _ADULT = 21
+_TRIES = 16
+_FULL_YEAR = regex.compile(r"(?<!\d)(?:19|20)\d\d(?!\d)")
 _AGE_NUMBER = regex.compile(rf"(?i){CARDINAL}|\d{{1,3}}")
 _AMOUNT = regex.compile(r"\d(?:[\d.,\u00a0\u202f]{0,30}\d)?")
 _ONE_NUMBER = regex.compile(rf"(?i){YEAR}|{CARDINAL}|\d{{1,4}}")
@@ -64,13 +66,21 @@ class Quantities:
     def __init__(self, key: bytes, record: bytes, dates: Sequence[str], how: Movement) -> None:
         self._key = key if how.consistent else hmac.digest(key, record, "sha256")
         self._how, self._mentions = how, count()
-        # A part that the whole run shares is not averaged away where a date recurs in many records.
-        years = 1 + _draw(key, "run years", 2) + _draw(self._key, "years", 2)
-        days = 365 * years + 35 + _draw(key, "run days", 100) + _draw(self._key, "days", 195)
-        # So year, month and weekday all change, and a part of a date that stands alone does too.
-        self._days = days + (days % 7 == 0)
-        self._calendar = Calendar(-self._days, dates, day_first=how.day_first)
         self._issued: dict[tuple[Kind, str], set[str]] = {}
+        true = set(_FULL_YEAR.findall(" ".join(dates)))
+        # One of a record's years should not land on another.
+        for attempt in range(1 if how.consistent or len(true) < 2 else _TRIES):
+            self._days = self._draw_days(key, "'" * attempt)
+            self._calendar = Calendar(-self._days, dates, day_first=how.day_first)
+            if true.isdisjoint(_FULL_YEAR.findall(" ".join(map(self._calendar.move, dates)))):
+                break
+
+    def _draw_days(self, key: bytes, mark: str) -> int:
+        # A part that the whole run shares is not averaged away where a date recurs in many records.
+        years = 1 + _draw(key, "run years", 2) + _draw(self._key, f"years{mark}", 2)
+        days = 365 * years + 35 + _draw(key, "run days", 100) + _draw(self._key, f"days{mark}", 195)
+        # So year, month and weekday all change, and a part of a date that stands alone does too.
+        return days + (days % 7 == 0)
 
     def move(self, kind: Kind, text: str) -> str:
         """Give the stand-in. It is `text` itself where that holds no value to move."""
