@@ -17,7 +17,10 @@ CPU = Compute.choose("cpu", "float32")
 
 
 def adapted(checkpoint):
-    """Every block, with norms, biases and adapters that are not at their neutral start."""
+    """Every block, with norms, biases and adapters that are not at their neutral start.
+
+    It changes frozen weights, so no other test may share its checkpoint.
+    """
     part = Slice(checkpoint, range(BLOCKS), CPU)
     weights = make_trainable(AdapterSettings(), part)
     generator = torch.Generator().manual_seed(0)
@@ -52,16 +55,16 @@ def test_fused_blocks_give_the_stock_derivatives(family, tmp_path, monkeypatch):
         assert (found - wanted).norm() <= 1e-3 * wanted.norm()
 
 
-def test_a_fused_adapter_follows_a_layer_whose_product_is_replaced_later(tiny_checkpoint):
-    part, _ = adapted(tiny_checkpoint)
+def test_a_fused_adapter_follows_a_layer_whose_product_is_replaced_later(tiny_folder):
+    part, _ = adapted(open_checkpoint(tiny_folder))
     layer, states = part.block(0).mlp.up_proj, torch.ones(3, WIDTH)
     before, product = layer(states), layer.base_layer.forward
     layer.base_layer.forward = lambda rows: product(rows) + 1
     torch.testing.assert_close(layer(states), before + 1)
 
 
-def test_a_recomputed_block_leaves_out_its_last_product(tiny_checkpoint):
-    part, weights = adapted(tiny_checkpoint)
+def test_a_recomputed_block_leaves_out_its_last_product(tiny_folder):
+    part, weights = adapted(open_checkpoint(tiny_folder))
     states, large = torch.ones(5, WIDTH, requires_grad=True), []
 
     class Products(TorchDispatchMode):

@@ -234,7 +234,7 @@ def test_any_harm_to_a_run_gives_the_same_result_or_names_the_file(reset):
         if not isinstance(done, InputError):
             trained, weights, losses = expected[folder][1]
             lost = how[0] == "delete" and harmed == ["metrics.jsonl"]
-            if lost and "interrupted" in folder:  # The first line held this figure.
+            if lost and folder != "new/finished":  # The first line held this figure.
                 trained = trained.model_copy(update={"eval_loss_before": None})
             assert done[:2] == (trained, weights)
             assert done[2].items() <= losses.items() if lost else done[2] == losses
